@@ -24,15 +24,9 @@ pub mod device;
 mod error;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
-mod gaps;
-mod identity;
 pub mod io;
-mod log;
-pub mod machine;
 mod policy;
 mod record;
-mod remote;
-mod settings;
 mod span;
 mod store;
 mod sync;
@@ -42,11 +36,12 @@ pub mod weights;
 pub use catalog::Replay;
 pub use codec::Dtype;
 pub use error::{Error, Result};
-pub use identity::MAX_KEY_BYTES;
-pub use log::log_to_stderr;
+pub use io::log::log_to_stderr;
+pub use io::machine;
 pub use record::MAX_VALUE_BYTES;
-pub use settings::{DailyWrites, Settings, parse_duration, parse_size};
+pub use record::identity::MAX_KEY_BYTES;
 pub use span::Span;
+pub use store::settings::{DailyWrites, Settings, parse_duration, parse_size};
 pub use store::{
     Blocks, Description, Environment, FORMAT_VERSION, Listing, Namespace, RemoteStats, Removed,
     Stats, Store, Tally, TierStats, Transfer, Verdict, Watch, advice,

@@ -4,9 +4,9 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::{Claim, Entry, Purge};
-use crate::identity::Id;
 use crate::policy::{Usage, Wear};
 use crate::record::MAX_VALUE_BYTES;
+use crate::record::identity::Id;
 
 pub const EVENT_BYTES: usize = size_of::<Stored>();
 

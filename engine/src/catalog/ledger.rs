@@ -11,8 +11,8 @@ use std::time::Duration;
 use super::follower::{Follower, precedes_seal};
 use super::lag::{Lag, LongWork, Patience};
 use super::{Catalog, EVENT_BYTES, Event, Purge, Standing};
-use crate::gaps::Gaps;
-use crate::identity::Id;
+use crate::io::gaps::Gaps;
+use crate::record::identity::Id;
 use crate::sync::{self, Instant, Mutex, MutexGuard, RwLock, RwLockReadGuard};
 
 /// How long a lookup waits for another thread that is reading the log, or writing a snapshot.

@@ -23,9 +23,9 @@ use table::Table;
 use victims::Candidates;
 pub use victims::{Limit, Plan};
 
-use crate::gaps::Gaps;
-use crate::identity::{Id, Tag};
+use crate::io::gaps::Gaps;
 use crate::policy::{Duel, Usage, Wear};
+use crate::record::identity::{Id, Tag};
 use crate::sync::Mutex;
 
 /// One stored value.

@@ -1,9 +1,9 @@
 //! Plays requests through a tier's own catalog and policy, with no bytes behind them.
 
 use super::{Catalog, Entry, Event, Limit};
-use crate::gaps::Gaps;
-use crate::identity::{Id, NamespaceId};
+use crate::io::gaps::Gaps;
 use crate::policy::{Access, History, Usage};
+use crate::record::identity::{Id, NamespaceId};
 
 /// A tier of equal blocks that stores only their keys. It shows what a tier of its size would hit.
 pub struct Replay {

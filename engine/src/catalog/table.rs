@@ -3,7 +3,7 @@
 use hashbrown::HashTable;
 
 use super::Entry;
-use crate::identity::Id;
+use crate::record::identity::Id;
 
 /// What this process knows of an entry's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

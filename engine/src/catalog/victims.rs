@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use super::{Catalog, Entry};
-use crate::identity::{Id, Tag};
 use crate::policy::{self, Order, Rank};
+use crate::record::identity::{Id, Tag};
 
 /// One scan of the catalog finds this share of it, so an eviction costs a constant amount.
 const SHARE_PER_SCAN: usize = 32;

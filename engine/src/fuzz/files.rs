@@ -2,8 +2,10 @@
 
 use zerocopy::IntoBytes;
 
-use crate::identity::{Id, NamespaceId};
-use crate::store::{Description, descriptions, spool};
+use crate::record::identity::{Id, NamespaceId};
+use crate::store::Description;
+use crate::store::engine::descriptions;
+use crate::store::upload::spool;
 use crate::tier::memory::pool::{MAX_POOL_BYTES, Ticket};
 use crate::tier::remote::pack;
 use crate::weights::fuzz as weights;

@@ -5,9 +5,9 @@
 use std::sync::Arc;
 
 use crate::catalog::{Claim, EVENT_BYTES, Entry, Event, Purge};
-use crate::identity::NamespaceId;
 use crate::io::{Os, System};
 use crate::policy::{Usage, Wear};
+use crate::record::identity::NamespaceId;
 use crate::tier::Tier;
 use crate::tier::disk::{Volume, merge};
 use crate::tier::names::INDEX;

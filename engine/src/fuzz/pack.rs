@@ -11,8 +11,8 @@ use zerocopy::IntoBytes;
 use super::{record, reseal};
 use crate::catalog::Entry;
 use crate::codec::Dtype;
-use crate::identity::{Id, NamespaceId};
-use crate::remote::{Backend, Fault, Object};
+use crate::io::backend::{Backend, Fault, Object};
+use crate::record::identity::{Id, NamespaceId};
 use crate::tier::remote::{Link, PACK_RECORDS, Pack, Remote, Walk, pack_name};
 
 const CHAIN_KEYS: u8 = 12;

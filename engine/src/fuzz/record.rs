@@ -4,7 +4,7 @@
 use super::reseal;
 use crate::Span;
 use crate::codec::{Damaged, Dtype, FRAME_BYTES, checksum, reference};
-use crate::identity::{Id, MAX_KEY_BYTES, NamespaceId};
+use crate::record::identity::{Id, MAX_KEY_BYTES, NamespaceId};
 use crate::record::{Head, Label, MAX_VALUE_BYTES, head_bytes};
 
 const KEY_AT: usize = 64;

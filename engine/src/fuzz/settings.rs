@@ -1,6 +1,7 @@
 //! Settings as text. An input is `name=value`. Nothing is opened, and nothing is sent.
 
-use crate::{Dtype, Settings, parse_size, remote};
+use crate::io::backend;
+use crate::{Dtype, Settings, parse_size};
 
 const PASSWORD: &str = "hunter2";
 
@@ -34,11 +35,11 @@ pub fn check(input: &[u8]) -> bool {
     if let Some(bytes) = settings.hbm.or(settings.dram).or(settings.disk) {
         assert!(bytes < 1 << 62 && parse_size(&bytes.to_string()).is_ok());
     }
-    match settings.remote.as_deref().map(remote::parse) {
+    match settings.remote.as_deref().map(backend::parse) {
         Some(Ok(url))
             if url.password() == Some(PASSWORD) && value.matches(PASSWORD).count() == 1 =>
         {
-            assert!(!remote::public(&url).contains(&format!(":{PASSWORD}@")));
+            assert!(!backend::public(&url).contains(&format!(":{PASSWORD}@")));
         }
         Some(Err(error)) => assert!(!error.to_string().contains(PASSWORD)),
         _ => {}

@@ -5,7 +5,11 @@
 
 mod alarm;
 mod allowance;
+pub(crate) mod backend;
 mod errand;
+pub(crate) mod gaps;
+pub(crate) mod log;
+pub mod machine;
 mod mapping;
 mod os;
 mod parallel;
@@ -24,6 +28,7 @@ use std::time::Duration;
 
 pub(crate) use alarm::Alarm;
 pub(crate) use allowance::{Allowance, Permit};
+pub use backend::{Backend, Fault, Object};
 pub(crate) use errand::Errand;
 pub(crate) use mapping::HUGE_PAGE_BYTES;
 pub use mapping::Mapping;
@@ -35,7 +40,6 @@ pub(crate) use queue::{Direction, Operation, Queue};
 pub(crate) use staging::{Buffer, Staging};
 pub(crate) use threads::Threads;
 
-pub use crate::remote::{Backend, Fault, Object};
 pub use crate::sync::{Scheduler, install_scheduler};
 
 /// The alignment of direct I/O, and the unit in which disk space is counted and freed.
@@ -51,7 +55,7 @@ pub trait System: Send + Sync {
     fn directory(&self, path: &Path, create: bool) -> Result<Arc<dyn Directory>>;
     /// The memory that this process may use.
     fn memory_bytes(&self) -> u64 {
-        crate::machine::memory_bytes()
+        machine::memory_bytes()
     }
     /// The memory for one store's buffers.
     fn buffers(&self) -> Result<Mapping> {
@@ -76,7 +80,7 @@ pub trait System: Send + Sync {
         root: &str,
         max_age: Option<Duration>,
     ) -> crate::Result<Box<dyn Backend>> {
-        crate::remote::connect(url, root, max_age)
+        backend::connect(url, root, max_age)
     }
 }
 

@@ -5,9 +5,9 @@ use std::io::Result;
 use std::ops::{Deref, DerefMut, Range};
 use std::sync::Arc;
 
+use super::gaps::Gaps;
 use super::{Mapping, PAGE_BYTES};
 use crate::Span;
-use crate::gaps::Gaps;
 use crate::sync::Mutex;
 
 /// One arena of page-aligned buffers, so that a GPU can pin them all at once.

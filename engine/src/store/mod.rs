@@ -1,58 +1,41 @@
 //! An open store: its tiers, and the paths that blocks take through them.
 
 pub mod advice;
-mod blocks;
 mod call;
-mod copy;
-mod deliver;
-pub mod descriptions;
-mod engine;
-mod far;
-mod fetch;
-mod gpu;
-mod gpu_direct;
-mod gpu_frames;
+pub mod engine;
 mod load;
+mod lookup;
 mod maintain;
 mod namespace;
-mod nearest;
 mod open;
-mod opener;
-mod outbox;
-mod ration;
-mod read;
 mod save;
-pub mod spool;
-mod stats;
+pub mod settings;
 mod transfer;
 mod upkeep;
-mod upload;
-mod uploads;
+pub mod upload;
 mod watch;
-mod window;
-mod workers;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-pub use blocks::Blocks;
 use call::Route;
-pub use descriptions::Description;
+pub use call::blocks::Blocks;
 use engine::Engine;
+pub use engine::descriptions::Description;
+pub use maintain::differences::{Difference, Nearest};
+pub use maintain::stats::{RemoteStats, Stats, TierStats};
 pub use maintain::{Listing, Removed, Tally, Verdict};
 pub use namespace::Namespace;
-pub use nearest::{Difference, Nearest};
 use open::Purpose;
 pub use open::{Environment, FORMAT_VERSION};
-pub use stats::{RemoteStats, Stats, TierStats};
 pub use transfer::Transfer;
 pub use watch::Watch;
 
 use crate::codec::Dtype;
-use crate::identity::NamespaceId;
 use crate::io::{Directory, Threads};
+use crate::record::identity::NamespaceId;
 use crate::sync::RwLock;
 use crate::sync::channel::{self, Sender};
 use crate::{Error, Result, Settings};

@@ -6,18 +6,18 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 
+use super::call::gpu_frames::CAPTURE_BYTES;
 use super::call::{Chain, Payload};
 use super::engine::Engine;
-use super::gpu_frames::CAPTURE_BYTES;
+use super::engine::outbox::Receipt;
+use super::engine::workers::Task;
 use super::load;
-use super::outbox::Receipt;
 use super::transfer::{OnStall, Progress, Transfer};
-use super::workers::Task;
 use crate::catalog::{Entry, Standing};
 use crate::codec::Dtype;
 use crate::device::Gpu;
-use crate::identity::Id;
 use crate::record::Label;
+use crate::record::identity::Id;
 use crate::tier::Tier;
 use crate::tier::disk::{Run, run_bytes};
 use crate::tier::groups;

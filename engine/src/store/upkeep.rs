@@ -113,7 +113,7 @@ impl Engine {
         report(volume, if sweeps || suspect { volume.collect() } else { volume.trim() });
         // If it was emptied and has filled again, `rewarm purge` must still know it for a store.
         if !volume.ledger().view().entries().is_empty() {
-            report(volume, super::opener::mark(&**volume.directory()));
+            report(volume, super::open::steps::mark(&**volume.directory()));
         }
     }
 

@@ -4,7 +4,7 @@ use hashbrown::HashMap;
 
 use super::engine::Engine;
 use super::{Namespace, call};
-use crate::identity::Id;
+use crate::record::identity::Id;
 use crate::{Result, TierKind};
 
 const TIERS: [TierKind; 2] = [TierKind::Dram, TierKind::Disk];

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use blake3::{Hash, OUT_LEN};
 use parking_lot::Mutex;
 
-use crate::identity::Tag;
 use crate::io::{Access, Directory, File};
+use crate::record::identity::Tag;
 use crate::tier::names::NOTES;
 
 const SLOT_BYTES: usize = OUT_LEN + 8;

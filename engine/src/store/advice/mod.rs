@@ -5,8 +5,7 @@
 //! loaded than computed. A worker holds each load to its [`Rival`].
 
 mod choice;
-mod fetch;
-mod meter;
+mod download;
 mod race;
 mod request;
 mod restore;
@@ -16,13 +15,12 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 pub use choice::{Prefill, Shape};
-use meter::Meter;
-pub(super) use meter::Pace;
 pub use race::{Rival, Timing};
 pub use restore::{Advice, Prompt, Restore, Strand};
 
 use super::Store;
 use super::engine::Engine;
+use super::engine::meter::Meter;
 use super::transfer::Progress;
 use crate::sync::{Instant, Mutex};
 use crate::{Error, Result, TierKind};

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::choice::{self, Lane, Prefill, Reach, Shape};
-use super::fetch::Fetch;
+use super::download::Fetch;
 use super::sought::Sought;
 use super::{Advice, GRACE_SECONDS, Queued, RISK, Shared};
 use crate::TierKind;
-use crate::identity::Id;
+use crate::record::identity::Id;
 use crate::store::Transfer;
 use crate::store::engine::Engine;
-use crate::store::far::LOOKUP_PATIENCE;
+use crate::store::engine::remote::LOOKUP_PATIENCE;
 use crate::sync::{Instant, Mutex};
 
 type Chain = (Shape, Vec<Id>);

@@ -7,8 +7,8 @@ use hashbrown::HashMap;
 
 use super::Prompt;
 use super::choice::{self, Place, Reach, Shape};
-use crate::identity::Id;
 use crate::policy::Access;
+use crate::record::identity::Id;
 use crate::store::Transfer;
 use crate::store::call::{self, Chain};
 use crate::store::engine::Engine;

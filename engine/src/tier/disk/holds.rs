@@ -4,8 +4,8 @@ use std::io::Result;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::identity::Tag;
 use crate::io::{Access, Directory, File};
+use crate::record::identity::Tag;
 use crate::sync::{self, Instant, Mutex};
 use crate::tier::names::{HOLD, PIN};
 

@@ -11,9 +11,9 @@ use super::holds::Holds;
 use super::journal::Journal;
 use super::segments::{self, Segments};
 use crate::catalog::{Claim, EVENT_BYTES, Entry, Event, Ledger, Limit};
-use crate::gaps::Gaps;
-use crate::identity::Id;
+use crate::io::gaps::Gaps;
 use crate::io::{Directory, File, PAGE_BYTES, System};
+use crate::record::identity::Id;
 use crate::sync::{Instant, Mutex};
 use crate::tier::{Counters, Tier, TierKind, slack_events};
 

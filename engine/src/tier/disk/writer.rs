@@ -11,9 +11,9 @@ use super::courtesy::{Courtesy, PIECE_BYTES};
 use super::segments::{addresses, is_deleted, split};
 use crate::Span;
 use crate::catalog::{Claim, Entry, Event, Plan};
-use crate::identity::Id;
 use crate::io::{Buffer, Direction, File, Operation, PAGE_BYTES, Queue};
 use crate::policy::Usage;
+use crate::record::identity::Id;
 use crate::sync::channel::{Receiver, Sender};
 use crate::tier::{Tier, total_bytes};
 

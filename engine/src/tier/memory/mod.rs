@@ -20,7 +20,7 @@ use log::MemoryLog;
 use super::{Counters, Tier, TierKind, slack_events, total_bytes};
 use crate::catalog::{BATCH_EVENTS, Claim, EVENT_BYTES, Entry, Event, Ledger, Limit, Plan};
 use crate::codec::FRAME_ALIGN;
-use crate::gaps::Gaps;
+use crate::io::gaps::Gaps;
 use crate::io::{Mapping, System};
 use crate::sync::{self, Instant, Mutex};
 

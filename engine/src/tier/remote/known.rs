@@ -8,7 +8,7 @@ use hashbrown::HashMap;
 
 use super::Pack;
 use crate::catalog::Entry;
-use crate::identity::Id;
+use crate::record::identity::Id;
 use crate::sync::Instant;
 
 /// Packs may be deleted at any time, so what was seen is trusted only this long.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use crate::Error;
-use crate::remote::{Backend, Fault};
+use crate::io::backend::{Backend, Fault};
 use crate::sync::{Instant, Mutex};
 use crate::tier::{Counter, Counters};
 

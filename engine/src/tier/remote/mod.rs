@@ -22,9 +22,9 @@ pub use walk::Walk;
 
 use crate::catalog::Entry;
 use crate::codec::Damaged;
-use crate::identity::{Id, Tag};
 use crate::io::System;
-use crate::remote::{self, Fault};
+use crate::io::backend::{self, Fault};
+use crate::record::identity::{Id, Tag};
 use crate::sync::{Instant, Mutex};
 
 /// Holds the table of most packs, and costs no more time than a smaller read.
@@ -43,9 +43,9 @@ impl Remote {
         max_age: Option<Duration>,
         system: &dyn System,
     ) -> crate::Result<Self> {
-        let url = remote::parse(url)?;
+        let url = backend::parse(url)?;
         let backend = system.remote(&url, &format!("rewarm-{format}"), max_age)?;
-        Ok(Self { link: Link::new(backend, remote::public(&url)), known: Mutex::default() })
+        Ok(Self { link: Link::new(backend, backend::public(&url)), known: Mutex::default() })
     }
 
     /// Where each of `ids` was lately seen. Nowhere, while the remote is down.

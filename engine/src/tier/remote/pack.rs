@@ -6,9 +6,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::catalog::Entry;
 use crate::codec::{Damaged, FRAME_ALIGN};
-use crate::identity::{Id, Tag};
 use crate::policy::Usage;
 use crate::record::MAX_VALUE_BYTES;
+use crate::record::identity::{Id, Tag};
 
 /// A pack ends at whichever of these comes first.
 pub const PACK_BYTES: usize = 32 << 20;

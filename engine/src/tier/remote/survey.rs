@@ -6,9 +6,9 @@ use std::time::Duration;
 use super::Remote;
 use super::pack::{self, Pack};
 use crate::Result;
-use crate::identity::{Id, Tag};
+use crate::io::backend::{Fault, Object};
 use crate::record::Head;
-use crate::remote::{Fault, Object};
+use crate::record::identity::{Id, Tag};
 
 /// No upload takes this long.
 const DRAFT_LIFE: Duration = Duration::from_secs(600);

@@ -11,8 +11,8 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::pack::route_name;
 use super::{Pack, Remote};
 use crate::catalog::Entry;
-use crate::identity::Id;
-use crate::remote::Fault;
+use crate::io::backend::Fault;
+use crate::record::identity::Id;
 use crate::sync::{self, Instant};
 
 const ROUTE_PACKS: usize = 8;

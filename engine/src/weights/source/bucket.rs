@@ -10,8 +10,8 @@ use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
 
 use super::network::{Network, Refusal, promptly, receive};
 use super::{File, Listing, MAX_INDEX_BYTES, REQUESTS, Reader, SUFFIX, Source, failure};
+use crate::io::backend::cloud;
 use crate::io::{Os, System, in_parallel};
-use crate::remote::cloud;
 use crate::{Error, Result};
 
 /// What holds weights, and so is no companion of them.

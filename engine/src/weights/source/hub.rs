@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::hub_client::{Client, Entry, HubFile};
 use super::{File, Listing, MAX_INDEX_BYTES, REQUESTS, Reader, Source, failure, local};
 use crate::Result;
+use crate::io::backend::cloud::variable;
 use crate::io::{Directory, in_parallel};
-use crate::remote::cloud::variable;
 use crate::weights::memo::Memo;
 
 /// A commit's files never change, so this is remembered.

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::network::{Network, Refusal, promptly, receive};
 use super::{Reader, failure, hub};
-use crate::remote::cloud::variable;
+use crate::io::backend::cloud::variable;
 use crate::{Error, Result};
 
 const DEFAULT_ENDPOINT: &str = "https://huggingface.co";
@@ -86,7 +86,7 @@ impl Client {
             .filter(|url| url.scheme().starts_with("http") && url.has_host());
         let endpoint =
             endpoint.ok_or_else(|| Error::Invalid("HF_ENDPOINT is not an http(s) URL".into()))?;
-        crate::remote::choose_cryptography();
+        crate::io::backend::choose_cryptography();
         // HTTP/2 would put every range on one connection.
         let builder = reqwest::Client::builder().http1_only();
         let builder = builder.user_agent(concat!("rewarm/", env!("CARGO_PKG_VERSION")));

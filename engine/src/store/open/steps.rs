@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::open::{FORMAT_VERSION, Purpose};
+use super::{FORMAT_VERSION, Purpose};
 use crate::io::{Directory, Errand, Room, System};
 use crate::tier::disk::Volume;
 use crate::tier::memory::Dram;

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::Store;
 use crate::Result;
+use crate::store::Store;
 use crate::tier::{Counters, TierKind};
 
 /// One tier, over all its drives or GPUs. The first three fields are the whole store's, and the

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::transfer::Progress;
-use crate::identity::Id;
 use crate::io::Allowance;
+use crate::record::identity::Id;
+use crate::store::transfer::Progress;
 use crate::sync::channel::Sender;
 use crate::sync::{Condvar, Instant, Mutex};
 use crate::tier::Counter;
@@ -230,7 +230,7 @@ impl Uploads {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::identity::NamespaceId;
+    use crate::record::identity::NamespaceId;
 
     fn chain(name: &str, length: u8) -> Arc<[Id]> {
         (0..length).map(|depth| NamespaceId::of(name).id(&[depth])).collect()

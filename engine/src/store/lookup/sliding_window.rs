@@ -3,9 +3,9 @@
 //! Sliding-window and recurrent layers keep only the blocks just before the end of a prompt. No
 //! pack leads to those, so their pack is sought by asking for each key in turn, backwards.
 
-use super::engine::Engine;
-use super::far::Far;
-use crate::identity::Id;
+use crate::record::identity::Id;
+use crate::store::engine::Engine;
+use crate::store::engine::remote::Far;
 use crate::sync;
 
 /// How far before a chain's end an earlier prompt's window is still found.

@@ -144,7 +144,7 @@ impl Settings {
         if self.max_age.is_some_and(|age| age.as_millis() == 0) {
             return invalid("max_age: 0 would erase every block at once: leave it unset".into());
         }
-        self.remote.as_deref().map(crate::remote::parse).transpose()?;
+        self.remote.as_deref().map(crate::io::backend::parse).transpose()?;
         if (self.hbm.unwrap_or(0), self.dram, self.disk) == (0, Some(0), Some(0)) {
             return invalid("every tier is off: give dram or disk a budget".into());
         }

@@ -1,5 +1,10 @@
 //! The way out: find each key in the fastest tier that has it, and in the next if that fails.
 
+mod deliver;
+mod from_drive;
+mod from_remote;
+pub mod gpu_direct;
+
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,15 +12,15 @@ use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 
+use self::deliver::{Batch, Memory};
+use super::call::gpu_frames::RESTORE_BYTES;
 use super::call::{Chain, Payload};
-use super::deliver::{Batch, Memory};
 use super::engine::Engine;
-use super::gpu_frames::RESTORE_BYTES;
+use super::engine::workers::Task;
 use super::transfer::{OnStall, Progress, Transfer};
-use super::workers::Task;
 use crate::catalog::Entry;
-use crate::identity::{Id, Tag};
 use crate::policy::{self, Access};
+use crate::record::identity::{Id, Tag};
 use crate::sync::Mutex;
 use crate::tier::groups;
 use crate::tier::memory::{Dram, Hbm};

@@ -1,13 +1,16 @@
 //! What a put and a get have in common: a chain of keys, and the caller's memory.
 
+pub mod blocks;
+pub mod gpu_frames;
+
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::Blocks;
 use super::engine::Engine;
-use super::gpu::OnGpu;
-use crate::identity::{Id, MAX_KEY_BYTES, NamespaceId};
+use super::engine::gpus::OnGpu;
 use crate::policy::{Access, Usage};
+use crate::record::identity::{Id, MAX_KEY_BYTES, NamespaceId};
 use crate::{Error, Result};
 
 /// The keys of one call, after those that come before them in their prefix.

@@ -1,18 +1,21 @@
 //! What operators ask of a whole store: list, verify, collect and purge.
 
+pub mod differences;
+pub mod stats;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Serialize;
 
+use self::differences::Nearest;
 use super::Store;
-use super::descriptions;
 use super::engine::Engine;
+use super::engine::descriptions;
 use super::load::{self, Source};
-use super::nearest::{self, Nearest};
 use crate::catalog::{Entry, Event, Purge};
-use crate::identity::{NamespaceId, Tag};
 use crate::io::Errand;
+use crate::record::identity::{NamespaceId, Tag};
 use crate::tier::groups;
 use crate::tier::remote::{Remote, RemoteTally};
 use crate::tier::{Tier, names, total_bytes};
@@ -156,7 +159,7 @@ impl Store {
     pub fn namespaces(&self) -> Result<Vec<Listing>> {
         let mut listings = self.list(true)?;
         for at in 0..listings.len() {
-            listings[at].nearest = nearest::find(&listings[at].info, &listings);
+            listings[at].nearest = differences::find(&listings[at].info, &listings);
         }
         Ok(listings)
     }
@@ -165,7 +168,9 @@ impl Store {
     pub fn explain_empty(&self, name: &str) -> Result<Option<Nearest>> {
         let listings = self.list(false)?;
         let own = listings.iter().find(|it| it.name.as_deref() == Some(name));
-        Ok(own.filter(|own| own.held.blocks == 0).and_then(|it| nearest::find(&it.info, &listings)))
+        Ok(own
+            .filter(|own| own.held.blocks == 0)
+            .and_then(|it| differences::find(&it.info, &listings)))
     }
 
     fn list(&self, asks_remote: bool) -> Result<Vec<Listing>> {

@@ -3,14 +3,14 @@
 
 use std::sync::Arc;
 
-use super::call::Payload;
 use super::gpu_direct::DirectRecords;
-use super::gpu_frames::CAPTURE_BYTES;
-use super::load::{Goal, Load, Source};
+use super::{Goal, Load, Source};
 use crate::catalog::{Entry, Standing};
 use crate::device::Place;
 use crate::policy::Usage;
 use crate::record::Head;
+use crate::store::call::Payload;
+use crate::store::call::gpu_frames::CAPTURE_BYTES;
 use crate::tier::Tier;
 use crate::tier::disk::{Pages, Run};
 use crate::tier::groups;

@@ -1,16 +1,18 @@
 //! The threads that send chains to the remote: whatever part of each it does not have yet.
 
+pub mod spool;
+
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::engine::Engine;
-use super::uploads::{Unsent, Uploads};
-use super::{load, spool};
-use crate::identity::{Id, Tag};
+use super::engine::upload_queue::{Unsent, Uploads};
+use super::load;
+use crate::io::backend::Fault;
 use crate::io::{Threads, in_parallel};
-use crate::remote::Fault;
+use crate::record::identity::{Id, Tag};
 use crate::sync::{self, Instant, Mutex};
 use crate::tier::remote::{PACK_BYTES, PACK_RECORDS, Pack, Remote, Walk};
 use crate::{Error, Result};

@@ -1,10 +1,10 @@
 //! Takes private, verified copies of what DRAM holds, for the other tiers.
 
-use super::engine::Engine;
+use super::Engine;
 use crate::catalog::Entry;
-use crate::identity::Id;
 use crate::io::Buffer;
 use crate::record::Head;
+use crate::record::identity::Id;
 use crate::tier::disk::Run;
 use crate::tier::{Tier, total_bytes};
 use crate::{Error, Result};

@@ -1,16 +1,18 @@
 //! Turns settings into a running engine.
 
+pub mod steps;
+
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::descriptions::Descriptions;
+use self::steps::Opener;
 use super::engine::Engine;
-use super::far::Far;
-use super::gpu::Gpus;
-use super::opener::Opener;
-use super::outbox::Outbox;
-use super::ration::WriteBudget;
-use super::workers::Workers;
+use super::engine::descriptions::Descriptions;
+use super::engine::gpus::Gpus;
+use super::engine::outbox::Outbox;
+use super::engine::remote::Far;
+use super::engine::workers::Workers;
+use super::engine::write_budget::WriteBudget;
 use crate::io::{Os, Staging, System, Threads};
 use crate::tier::disk::Drive;
 use crate::tier::remote::Remote;

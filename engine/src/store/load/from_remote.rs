@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::deliver::{Batch, Memory};
-use super::far::Far;
-use super::load::{Goal, Load};
-use super::open::FORMAT_VERSION;
+use super::{Goal, Load};
 use crate::catalog::Entry;
+use crate::io::backend::Fault;
 use crate::io::{Access, File};
 use crate::record::Head;
-use crate::remote::Fault;
+use crate::store::engine::remote::Far;
+use crate::store::open::FORMAT_VERSION;
 use crate::sync::{self, Instant};
 use crate::tier::disk::{Found, Run};
 use crate::tier::remote::{Pack, pack_name};

@@ -75,20 +75,20 @@ impl Blocks {
         self.blocks.is_empty()
     }
 
-    pub(super) fn gpu(&self) -> Option<(u32, usize)> {
+    pub(crate) fn gpu(&self) -> Option<(u32, usize)> {
         self.gpu
     }
 
-    pub(super) fn fragments(&self, block: usize) -> &[Span] {
+    pub(crate) fn fragments(&self, block: usize) -> &[Span] {
         let start = block.checked_sub(1).map_or(0, |before| self.blocks[before].0);
         &self.fragments[start..self.blocks[block].0]
     }
 
-    pub(super) fn bytes(&self, block: usize) -> usize {
+    pub(crate) fn bytes(&self, block: usize) -> usize {
         self.blocks[block].1
     }
 
-    pub(super) fn check(&self, keys: usize) -> Result<()> {
+    pub(crate) fn check(&self, keys: usize) -> Result<()> {
         let invalid = |message| Err(Error::Invalid(message));
         if keys != self.len() {
             return invalid(format!("{keys} keys but {} blocks: give one block a key", self.len()));
@@ -109,7 +109,7 @@ impl Blocks {
     }
 
     /// Refuses destinations that share memory: a hit would hold another block's bytes.
-    pub(super) fn check_disjoint(&self) -> Result<()> {
+    pub(crate) fn check_disjoint(&self) -> Result<()> {
         let ordered =
             |spans: &[Span]| spans.is_sorted_by(|left, right| left.end() <= right.address);
         if ordered(&self.fragments) {

@@ -1,11 +1,11 @@
 //! Moves records to and from GPU memory.
 #![allow(unsafe_code)]
 
-use super::call::Payload;
-use super::gpu::OnGpu;
+use super::Payload;
 use crate::codec::Dtype;
 use crate::device::{Capture, Place, Restore};
 use crate::record::{Head, Label};
+use crate::store::engine::gpus::OnGpu;
 use crate::{Result, Span};
 
 /// One call to the GPU decodes about this much, so that several threads parse heads meanwhile.

@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 
-use super::engine::Engine;
+use super::Engine;
 use crate::catalog::Entry;
-use crate::identity::Id;
 use crate::io::{Allowance, Permit};
+use crate::record::identity::Id;
 use crate::sync::{Mutex, RwLock};
 use crate::tier::disk::{Drive, Run};
 use crate::tier::{Counter, Tier};

@@ -9,11 +9,11 @@ use std::time::Duration;
 
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::engine::Engine;
-use super::open;
-use super::uploads::Uploads;
-use crate::identity::Id;
 use crate::io::{Access, Directory, File, Threads};
+use crate::record::identity::Id;
+use crate::store::engine::Engine;
+use crate::store::engine::upload_queue::Uploads;
+use crate::store::open;
 use crate::sync::Instant;
 use crate::sync::channel::{self, Receiver, RecvTimeoutError};
 use crate::tier::names::UPLOADS;

@@ -3,13 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::advice::Pace;
-use super::engine::Engine;
-use super::transfer::{OnStall, Progress, Transfer};
-use super::uploads::Uploads;
+use super::Engine;
+use super::meter::Pace;
+use super::upload_queue::Uploads;
 use super::workers::Workers;
-use crate::identity::Id;
 use crate::io::Threads;
+use crate::record::identity::Id;
+use crate::store::transfer::{OnStall, Progress, Transfer};
 use crate::tier::TierKind;
 use crate::tier::remote::{Remote, Walk};
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::identity::{NamespaceId, Tag};
 use crate::io::{Directory, Errand};
+use crate::record::identity::{NamespaceId, Tag};
 use crate::sync::Mutex;
 use crate::tier::names::NAMESPACE;
 use crate::{Error, Result};

@@ -8,7 +8,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::Listing;
+use crate::store::Listing;
 
 /// Namespaces that differ in this hold different parts of a model, so neither explains the other.
 const RANK: &str = "worker.rank";

@@ -9,12 +9,12 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use super::deliver::{Batch, Memory};
-use super::load::{Goal, Load, Source};
-use super::workers::Workers;
+use super::{Goal, Load, Source};
 use crate::catalog::{Entry, Standing};
 use crate::device::{DIRECT_READ_BYTES, Gpu};
 use crate::io::Threads;
 use crate::record::{self, Head};
+use crate::store::engine::workers::Workers;
 use crate::sync::Mutex;
 use crate::tier::Tier;
 use crate::tier::disk::{self, Volume};

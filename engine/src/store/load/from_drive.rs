@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::sync::Arc;
 
 use super::deliver::{Batch, Memory};
-use super::load::{Goal, Load, Source};
+use super::{Goal, Load, Source};
 use crate::Error;
 use crate::catalog::Entry;
 use crate::tier::Tier;

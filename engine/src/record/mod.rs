@@ -4,13 +4,15 @@
 //! frame's codec, size and CRC in order. So a frame is sound only in its own place in its own value.
 #![allow(unsafe_code)]
 
+pub mod identity;
+
 use xxhash_rust::xxh3::xxh3_64;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use self::identity::{Id, MAX_KEY_BYTES, NamespaceId};
 use crate::Span;
 use crate::codec::{self, Damaged, Dtype, FRAME_ALIGN, FRAME_BYTES, Frame};
-use crate::identity::{Id, MAX_KEY_BYTES, NamespaceId};
 use crate::span::Cutter;
 
 /// The largest value, in bytes.

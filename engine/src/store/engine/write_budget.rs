@@ -1,9 +1,9 @@
 //! Applies the daily budget of disk writes.
 
-use super::call::Chain;
-use super::engine::Engine;
-use crate::identity::Id;
+use super::Engine;
 use crate::policy::Ration;
+use crate::record::identity::Id;
+use crate::store::call::Chain;
 use crate::tier::disk::run_bytes;
 use crate::tier::{Counter, Tier, groups};
 use crate::{DailyWrites, io};

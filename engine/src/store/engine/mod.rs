@@ -1,20 +1,30 @@
 //! The tiers and threads of an open store.
 
+pub mod descriptions;
+mod dram_copy;
+pub mod gpus;
+pub mod meter;
+pub mod outbox;
+pub mod remote;
+pub mod upload_queue;
+pub mod workers;
+pub mod write_budget;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
+use self::descriptions::Descriptions;
+use self::gpus::Gpus;
+use self::outbox::Outbox;
+use self::remote::Far;
+use self::workers::Workers;
+use self::write_budget::WriteBudget;
 use super::call::Chain;
-use super::descriptions::Descriptions;
-use super::far::Far;
-use super::gpu::Gpus;
-use super::outbox::Outbox;
-use super::ration::WriteBudget;
-use super::workers::Workers;
 use crate::catalog::{Entry, Event};
-use crate::identity::{Id, Tag};
 use crate::io::{Directory, Staging, System};
 use crate::policy::History;
+use crate::record::identity::{Id, Tag};
 use crate::sync::{Mutex, RwLock};
 use crate::tier::disk::{Drive, holds};
 use crate::tier::memory::Dram;

@@ -1,0 +1,3 @@
+//! Which tier holds a key.
+
+mod sliding_window;
