@@ -52,7 +52,7 @@ def stored_blocks(store_dir):
 
 
 def _flush(worker):
-    from rewarm.vllm.content import own_connector
+    from rewarm.vllm.connector.content import own_connector
 
     own_connector(get_kv_transfer_group())._store.flush()
 

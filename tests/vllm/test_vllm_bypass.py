@@ -15,8 +15,8 @@ from vllm.distributed.kv_transfer.kv_connector.v1.offloading import worker
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.models import config as adjusters
 
-from rewarm.vllm import connector
-from rewarm.vllm.bypass import WITHOUT_PREFIX_CACHING, Bypass, check_engine
+from rewarm.vllm.connector import offloading
+from rewarm.vllm.identity.bypass import WITHOUT_PREFIX_CACHING, Bypass, check_engine
 
 
 def assert_serves_uncached(engine, store_dir, log, reason):
@@ -60,8 +60,8 @@ def test_block_hashes_that_can_collide():
 
 
 def test_a_worker_on_another_host(llama, store_dir, log, monkeypatch):
-    greeting = connector.Greeting
-    monkeypatch.setattr(connector, "Greeting", lambda _, *rest: greeting("elsewhere", *rest))
+    greeting = offloading.Greeting
+    monkeypatch.setattr(offloading, "Greeting", lambda _, *rest: greeting("elsewhere", *rest))
     assert_serves_uncached(Engine(llama, store_dir), store_dir, log, "a worker on elsewhere")
 
 

@@ -21,7 +21,7 @@ from observed import (
 )
 from tiny_models import prompt
 
-from rewarm.vllm.prefill import PrefillMeter
+from rewarm.vllm.scheduler.prefill import PrefillMeter
 
 REMOTE = f"s3://{servers.BUCKET}/{uuid.uuid4()}"
 # At these a block takes 1.3 s or more to download, and 0.5 s or two hours to compute.

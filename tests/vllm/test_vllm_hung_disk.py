@@ -18,8 +18,8 @@ from observed import (
 )
 from tiny_models import prompt
 
-from rewarm.vllm import mover
-from rewarm.vllm.prefill import PrefillMeter
+from rewarm.vllm.scheduler.prefill import PrefillMeter
+from rewarm.vllm.worker import mover
 
 
 @pytest.fixture(scope="module")

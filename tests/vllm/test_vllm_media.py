@@ -14,9 +14,9 @@ from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.request import Request
 
-from rewarm.vllm.bypass import Bypass
-from rewarm.vllm.hashes import describe_embeddings, rehash
-from rewarm.vllm.media import Media
+from rewarm.vllm.identity.bypass import Bypass
+from rewarm.vllm.identity.hashes import describe_embeddings, rehash
+from rewarm.vllm.identity.media import Media
 
 VISION = {"skip_tokenizer_init": False}
 TEXT_TOKENS, TOKENS = 128, 640

@@ -21,7 +21,8 @@ from tiny_models import prompt
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
 
-from rewarm.vllm import events, metrics
+from rewarm.vllm import metrics
+from rewarm.vllm.scheduler import events
 
 
 @pytest.fixture(scope="module")

@@ -9,8 +9,8 @@ from engines import GREEDY, Engine
 from observed import assert_nothing_is_held
 from tiny_models import prompt
 
-from rewarm.vllm.mover import Mover
-from rewarm.vllm.planner import Planner
+from rewarm.vllm.scheduler.planner import Planner
+from rewarm.vllm.worker.mover import Mover
 
 KV_BLOCKS = 14
 

@@ -66,7 +66,7 @@ def split_prefills():
 
 def swap_a_block():
     """Makes each load take its last block from the first load."""
-    from rewarm.vllm.planner import Planner
+    from rewarm.vllm.scheduler.planner import Planner
 
     prepare_load, first = Planner.prepare_load, []
 

@@ -17,8 +17,10 @@ from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import AttentionSpec
 
 import rewarm
-from rewarm.vllm import configuration, harmless, identity, settings
-from rewarm.vllm.bypass import Bypass
+from rewarm.vllm.config import settings
+from rewarm.vllm.config.engine import BACKENDS_WITHOUT_CONNECTORS, REPLACEMENT_BACKENDS
+from rewarm.vllm.identity import harmless, namespace
+from rewarm.vllm.identity.bypass import Bypass
 
 
 @pytest.mark.parametrize(
@@ -70,7 +72,7 @@ def test_every_harmless_field_exists():
 def test_settings_count_unless_they_are_listed_as_harmless(llama):
     def described(**options):
         arguments = vllm.EngineArgs(model=str(llama), skip_tokenizer_init=True, **options)
-        return identity._describe(arguments.create_engine_config())
+        return namespace._describe(arguments.create_engine_config())
 
     plain = described()
     assert described(served_model_name="x", gpu_memory_utilization=0.2, max_logprobs=3) == plain
@@ -79,17 +81,17 @@ def test_settings_count_unless_they_are_listed_as_harmless(llama):
 
 
 def test_variables_count_unless_they_are_listed_as_harmless(monkeypatch):
-    plain = identity._environment()
+    plain = namespace._environment()
     for name in ("VLLM_PORT", "VLLM_DP_RANK", "VLLM_API_KEY", "VLLM_ENGINE_READY_TIMEOUT_S"):
         monkeypatch.setenv(name, "5")
-    assert identity._environment() == plain
+    assert namespace._environment() == plain
     monkeypatch.setenv("VLLM_ROCM_SHUFFLE_KV_CACHE_LAYOUT", "1")
-    assert identity._environment() != plain
+    assert namespace._environment() != plain
 
 
 def test_a_setting_with_no_content_to_hash_bypasses():
     with pytest.raises(Bypass, match="no identity"):
-        identity._describe({"option": object()})
+        namespace._describe({"option": object()})
 
 
 def refuses_connectors(backend):
@@ -99,19 +101,19 @@ def refuses_connectors(backend):
     return re.search(r"def supports_kv_connector.*\n( +#.*\n)* +return False", source) is not None
 
 
-@pytest.mark.parametrize("backend", configuration.BACKENDS_WITHOUT_CONNECTORS)
+@pytest.mark.parametrize("backend", BACKENDS_WITHOUT_CONNECTORS)
 def test_a_rocm_back_end_without_connectors_is_refused_with_one_that_has_them(backend):
     assert refuses_connectors(backend)
     attention = AttentionConfig(backend=backend)
     VllmConfig(attention_config=attention)
     with pytest.raises(ValueError, match=f"{backend} .* use --attention-backend TRITON_ATTN"):
         VllmConfig(attention_config=attention, kv_transfer_config=transfer_config())
-    for replacement in configuration.REPLACEMENT_BACKENDS:
+    for replacement in REPLACEMENT_BACKENDS:
         assert not refuses_connectors(replacement)
 
 
 def test_the_users_own_text_is_not_shown_in_a_field():
-    fields = dict(identity._fields("additional_config", {"key": "secret", "count": 3}))
+    fields = dict(namespace._fields("additional_config", {"key": "secret", "count": 3}))
     assert fields["additional_config.count"] == "3"
     assert "secret" not in fields["additional_config.key"]
 
@@ -120,6 +122,6 @@ def test_the_users_own_text_is_not_shown_in_a_field():
 def test_the_codec_is_told_of_fp8_which_vllm_declares_as_bytes(cache_dtype, store_dir):
     spec = AttentionSpec(block_size=16, num_kv_heads=2, head_size=32, dtype=torch.uint8)
     config = SimpleNamespace(kv_cache_groups=[SimpleNamespace(kv_cache_specs={"layer": spec})])
-    assert identity._main_dtype(config, cache_dtype) == cache_dtype
+    assert namespace._main_dtype(config, cache_dtype) == cache_dtype
     with rewarm.Store(store_dir, dram=0) as store:
         store.namespace("fp8", cache_dtype)

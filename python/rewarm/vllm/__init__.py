@@ -6,6 +6,9 @@ vLLM selects it with this `--kv-transfer-config`:
      "kv_role": "kv_both"}
 
 `--load-format rewarm` loads the weights through the same store.
+
+Imports point one way: `connector` and `loader`, then `scheduler` and `worker`, then the `jobs` that
+those two exchange, then `identity`, then `config`.
 """
 
 import vllm
@@ -21,10 +24,10 @@ if vllm.__version__.split(".")[:2] != SUPPORTED_VLLM.split("."):
         f"installed: install 'vllm=={SUPPORTED_VLLM}.*', or a rewarm made for your vLLM"
     )
 
-from rewarm.vllm.configuration import observe_configs  # noqa: E402
-from rewarm.vllm.connector import OffloadingConnector  # noqa: E402
+from rewarm.vllm.config.engine import observe_configs  # noqa: E402
+from rewarm.vllm.connector.offloading import OffloadingConnector  # noqa: E402
+from rewarm.vllm.identity.provenance import observe_loads  # noqa: E402
 from rewarm.vllm.loader import register  # noqa: E402
-from rewarm.vllm.provenance import observe_loads  # noqa: E402
 
 observe_configs()
 observe_loads()

@@ -10,7 +10,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
 from vllm.v1.kv_offload.base import LoadStoreSpec, OffloadKey
 
-from rewarm.vllm.identity import Identity
+from rewarm.vllm.identity.namespace import Identity
 
 
 @dataclass(frozen=True)

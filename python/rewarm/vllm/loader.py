@@ -16,10 +16,10 @@ from vllm.model_executor.models.utils import PPMissingLayer
 
 import rewarm
 from rewarm._native import prefer_huge_pages
-from rewarm.vllm import provenance
-from rewarm.vllm.bypass import logger
-from rewarm.vllm.nesting import own_config
-from rewarm.vllm.settings import open_store
+from rewarm.vllm.config.nesting import own_config
+from rewarm.vllm.config.settings import open_store
+from rewarm.vllm.identity import provenance
+from rewarm.vllm.log import logger
 from rewarm.weights import Weights
 
 _Tensors = Generator[tuple[str, torch.Tensor], None, None]

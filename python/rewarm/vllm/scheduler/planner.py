@@ -26,11 +26,11 @@ from vllm.v1.metrics.cache_hit_source import CacheHitSource
 from vllm.v1.request import Request
 
 import rewarm
-from rewarm.vllm.bypass import logger
-from rewarm.vllm.events import Announcer
 from rewarm.vllm.jobs import Run, Runs
+from rewarm.vllm.log import logger
 from rewarm.vllm.metrics import Metrics
-from rewarm.vllm.restores import Restores
+from rewarm.vllm.scheduler.events import Announcer
+from rewarm.vllm.scheduler.restores import Restores
 
 _SOURCES: dict[str | None, CacheHitSource] = {
     "hbm": CacheHitSource.DEVICE,

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from vllm.multimodal.hasher import MultiModalHasher
 from vllm.multimodal.inputs import MultiModalFeatureSpec
 
-from rewarm.vllm.bypass import Bypass
+from rewarm.vllm.identity.bypass import Bypass
 
 # Far more than vLLM's encoder cache holds.
 _REMEMBERED_ITEMS = 1 << 14

@@ -20,15 +20,17 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 import rewarm
-from rewarm.vllm import hooks, settings
-from rewarm.vllm.adapters import Audit
-from rewarm.vllm.bypass import Bypass, check_engine, check_model, logger
-from rewarm.vllm.content import ContentConnector, Orders, own_connector
-from rewarm.vllm.identity import Identity, identify
-from rewarm.vllm.idle import IdleConnector
+from rewarm.vllm import hooks
+from rewarm.vllm.config import settings
+from rewarm.vllm.connector.content import ContentConnector, Orders, own_connector
+from rewarm.vllm.connector.idle import IdleConnector
+from rewarm.vllm.identity.adapters import Audit
+from rewarm.vllm.identity.bypass import Bypass, check_engine, check_model
+from rewarm.vllm.identity.namespace import Identity, identify
+from rewarm.vllm.identity.provenance import WeightLoad, claim_load
 from rewarm.vllm.jobs import Greeting, Report
-from rewarm.vllm.prefill import time_matrix_product
-from rewarm.vllm.provenance import WeightLoad, claim_load
+from rewarm.vllm.log import logger
+from rewarm.vllm.worker.speed import time_matrix_product
 
 
 class OffloadingConnector(ContentConnector):

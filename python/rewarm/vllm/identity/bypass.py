@@ -1,11 +1,7 @@
 """What the cache stays out of, because the blocks could not be identified safely."""
 
 from vllm.config import VllmConfig
-from vllm.logger import init_logger
 from vllm.v1.kv_cache_interface import KVCacheConfig
-
-# vLLM's handlers and levels apply only to loggers under its name.
-logger = init_logger("vllm.rewarm")
 
 # The classes by which vLLM turns prefix caching off for a model, as its blocks depend on more than
 # the tokens before them.

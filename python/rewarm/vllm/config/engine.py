@@ -3,7 +3,8 @@
 from vllm.config import VllmConfig
 
 import rewarm
-from rewarm.vllm import hooks, nesting
+from rewarm.vllm import hooks
+from rewarm.vllm.config import nesting
 
 BACKENDS_WITHOUT_CONNECTORS = ("ROCM_ATTN", "ROCM_RDNA_ATTN")
 REPLACEMENT_BACKENDS = ("TRITON_ATTN", "ROCM_AITER_UNIFIED_ATTN")

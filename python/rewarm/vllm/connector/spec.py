@@ -5,9 +5,10 @@ from typing import Any
 from vllm.v1.kv_offload.base import CanonicalKVCaches, OffloadingMetricMetadata, OffloadingSpec
 from vllm.v1.kv_offload.config import OffloadingConfig
 
-from rewarm.vllm import metrics, settings
-from rewarm.vllm.mover import Mover
-from rewarm.vllm.planner import Planner
+from rewarm.vllm import metrics
+from rewarm.vllm.config import settings
+from rewarm.vllm.scheduler.planner import Planner
+from rewarm.vllm.worker.mover import Mover
 
 
 class RewarmSpec(OffloadingSpec):

@@ -1,4 +1,4 @@
-"""The connector's hooks for speed, metrics and events. `connector.py` adds the model's identity."""
+"""The connector's hooks for speed, metrics and events."""
 
 from collections.abc import Iterable, Sequence
 from typing import cast
@@ -14,13 +14,14 @@ from vllm.v1.request import Request
 
 import rewarm
 from rewarm._native import Advisor
-from rewarm.vllm import metrics, settings
-from rewarm.vllm.events import Announcer
+from rewarm.vllm import metrics
+from rewarm.vllm.config import settings
 from rewarm.vllm.jobs import Report
-from rewarm.vllm.mover import Mover
-from rewarm.vllm.planner import Planner
-from rewarm.vllm.prefill import PrefillMeter
-from rewarm.vllm.restores import Restores
+from rewarm.vllm.scheduler.events import Announcer
+from rewarm.vllm.scheduler.planner import Planner
+from rewarm.vllm.scheduler.prefill import PrefillMeter
+from rewarm.vllm.scheduler.restores import Restores
+from rewarm.vllm.worker.mover import Mover
 
 _GAUGED_PROMPT_TOKENS = 4096
 

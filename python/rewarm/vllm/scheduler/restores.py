@@ -13,7 +13,7 @@ import rewarm
 from rewarm._native import Advisor, Restore
 from rewarm.vllm.jobs import LoadEnd
 from rewarm.vllm.metrics import TIERS, Metrics
-from rewarm.vllm.prefill import PrefillMeter
+from rewarm.vllm.scheduler.prefill import PrefillMeter
 
 # How far down vLLM's queue blocks are fetched ahead.
 _LOOKAHEAD_REQUESTS = 32

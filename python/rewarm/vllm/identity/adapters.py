@@ -17,7 +17,7 @@ from vllm.lora.request import LoRARequest
 
 import rewarm
 from rewarm._native import Checkpoint
-from rewarm.vllm.bypass import Bypass
+from rewarm.vllm.identity.bypass import Bypass
 
 _FILES = _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
 

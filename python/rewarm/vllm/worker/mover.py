@@ -18,10 +18,10 @@ from vllm.v1.kv_offload.base import (
 from vllm.v1.kv_offload.pointer_utils import iter_pointer_groups
 
 import rewarm
-from rewarm.vllm.bypass import logger
+from rewarm.vllm.identity.provenance import WeightLoad
 from rewarm.vllm.jobs import LoadEnd, Runs
+from rewarm.vllm.log import logger
 from rewarm.vllm.metrics import Metrics
-from rewarm.vllm.provenance import WeightLoad
 
 # The model waits for a store only when it needs that store's blocks back.
 _STORE_PATIENCE_SECONDS = 2.0

@@ -9,8 +9,8 @@ from typing import Any
 from vllm.config import KVTransferConfig
 
 import rewarm
-from rewarm.vllm import settings
-from rewarm.vllm.bypass import logger
+from rewarm.vllm.config import settings
+from rewarm.vllm.log import logger
 
 
 def prepare(outer: KVTransferConfig) -> None:

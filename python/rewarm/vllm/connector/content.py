@@ -15,13 +15,14 @@ from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request
 
 from rewarm.vllm import hooks
-from rewarm.vllm.adapters import Audit, Claim, Claims
-from rewarm.vllm.bypass import Bypass, logger
-from rewarm.vllm.hashes import describe_embeddings, rehash
-from rewarm.vllm.identity import fingerprint
+from rewarm.vllm.connector.serving import ServingConnector
+from rewarm.vllm.identity.adapters import Audit, Claim, Claims
+from rewarm.vllm.identity.bypass import Bypass
+from rewarm.vllm.identity.hashes import describe_embeddings, rehash
+from rewarm.vllm.identity.media import Media
+from rewarm.vllm.identity.namespace import fingerprint
 from rewarm.vllm.jobs import Report
-from rewarm.vllm.media import Media
-from rewarm.vllm.serving import ServingConnector
+from rewarm.vllm.log import logger
 
 
 @dataclass

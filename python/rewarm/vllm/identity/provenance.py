@@ -18,8 +18,8 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 import rewarm
 from rewarm._native import Checkpoint
-from rewarm.vllm.bypass import Bypass
-from rewarm.vllm.nesting import own_config
+from rewarm.vllm.config.nesting import own_config
+from rewarm.vllm.identity.bypass import Bypass
 
 _WEIGHT_WRITERS = (
     "reload_weights",

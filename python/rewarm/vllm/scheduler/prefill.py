@@ -4,31 +4,15 @@ import statistics
 import time
 from collections import deque
 
-import torch
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.metrics.perf import ExecutionContext, ModelMetrics
 
-from rewarm.vllm.bypass import logger
+from rewarm.vllm.log import logger
 
 # A smaller step spends its time reading the weights, which a recompute would share with others.
 _TIMED_TOKENS = 256
 _TIMED_STEPS = 7
-_MATRIX_SIDES = {"cpu": 384, "cuda": 2048}
-
-
-def time_matrix_product(device: torch.device, dtype: torch.dtype) -> float:
-    """The device's operations a second, at its best. It takes some milliseconds."""
-    side, products = _MATRIX_SIDES[device.type], 1 if device.type == "cpu" else 8
-    matrix = torch.full((side, side), 1 / side, dtype=dtype, device=device)
-    fastest_seconds = float("inf")
-    for _ in range(8):
-        start = time.perf_counter()
-        for _ in range(products):
-            product = torch.nn.functional.linear(matrix, matrix)
-        product[0, 0].item()  # Waits for a GPU.
-        fastest_seconds = min(fastest_seconds, time.perf_counter() - start)
-    return 2 * side**3 * products / fastest_seconds
 
 
 class PrefillMeter:

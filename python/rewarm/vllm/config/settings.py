@@ -15,7 +15,7 @@ NAMES = (*rewarm.SETTINGS, "always_load")
 _FLAGS = ("always_load", "offload_prompt_only")
 _WORDS = {"true": True, "1": True, "yes": True, "on": True}
 _WORDS |= {"false": False, "0": False, "no": False, "off": False, "": False}
-_SPEC = {"spec_name": "RewarmSpec", "spec_module_path": "rewarm.vllm.spec"}
+_SPEC = {"spec_name": "RewarmSpec", "spec_module_path": "rewarm.vllm.connector.spec"}
 
 
 class _ModulePath(str):

@@ -26,8 +26,8 @@ from vllm.v1.core.kv_cache_utils import DEFAULT_NONE_HASH_SEED
 from vllm.v1.kv_cache_interface import KVCacheConfig
 
 import rewarm
-from rewarm.vllm import harmless
-from rewarm.vllm.bypass import Bypass
+from rewarm.vllm.identity import harmless
+from rewarm.vllm.identity.bypass import Bypass
 
 # Their values are the user's own text, which may hold a secret.
 _PRIVATE_SECTIONS = ("environment", "additional_config")
