@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::trace::Trace;
+use crate::input::trace::Trace;
 
 /// Evicts the least recently used chain, from its tail.
 pub fn lru(trace: &Trace, capacity: usize) -> usize {

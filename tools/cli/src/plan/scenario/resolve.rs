@@ -5,10 +5,10 @@ use anyhow::{Context, bail, ensure};
 use super::file::{self, File};
 use super::inputs::{Basis, Input, Inputs};
 use super::measurements::Measurements;
-use super::scenario::{MAX_REPLICAS, Prices, Replica, Scaling, Scenario, Sla, Stack};
-use super::traffic::{Request, Traffic, read_sheet};
+use super::{MAX_REPLICAS, Prices, Replica, Scaling, Scenario, Sla, Stack};
+use crate::input::trace::{self, Trace};
 use crate::input::{self, Amount, Bytes, Document, Rate, Seconds, Share};
-use crate::replay::trace::{self, Trace};
+use crate::plan::traffic::{Request, Sheet, Traffic};
 
 fn traffic(
     document: &Document<'_>,
@@ -18,7 +18,9 @@ fn traffic(
     let during = inputs.typed("traffic.during", file.during.clone());
     let (path, traffic) = match (&file.csv, &file.trace) {
         (Some(path), None) => {
-            let rates = read_sheet(&document.beside(path.as_ref()), file)?;
+            let file::Traffic { unit, dates, decimal, utc_offset, .. } = *file;
+            let sheet = Sheet { column: file.column.as_deref(), unit, dates, decimal, utc_offset };
+            let rates = sheet.read(&document.beside(path.as_ref()))?;
             let prompt = inputs.typed("traffic.prompt_tokens", file.prompt_tokens);
             let output = inputs.typed("traffic.output_tokens", file.output_tokens);
             let lengths = prompt.zip(output).map(|(prompt, output)| (prompt.0, output.0));

@@ -1,9 +1,8 @@
 //! The simulation against cases that have a closed form. `--nocapture` shows the figures.
 
-use super::hours::WEEK_MINUTES;
 use super::queue::{Limit, Policy, Run, simulate};
-use super::scenario::{Prices, Replica, Scaling, Scenario, Sla, Stack};
-use super::traffic::{Rates, Request, Traffic};
+use crate::plan::scenario::{Prices, Replica, Scaling, Scenario, Sla, Stack};
+use crate::plan::traffic::{Rates, Request, Traffic, WEEK_MINUTES};
 
 const PLAIN: Stack = Stack {
     rewarm: false,

@@ -7,9 +7,8 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer};
 use toml::Spanned;
 
-use super::hours::Hours;
-use super::traffic::{DateOrder, DecimalMark, Offset, Unit};
 use crate::input::{Amount, Bytes, Rate, Seconds, Share, from_text};
+use crate::plan::traffic::{DateOrder, DecimalMark, Hours, Offset, Unit};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

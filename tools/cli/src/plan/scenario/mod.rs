@@ -1,9 +1,14 @@
-//! Every figure that the simulation needs.
+//! Every figure that the simulation needs, and how a plan's file gives them.
 
+mod file;
+mod inputs;
+mod measurements;
+mod resolve;
+
+pub use inputs::{Basis, Input};
 use serde::Serialize;
 
-use super::hours::Hours;
-use super::traffic::Traffic;
+use super::traffic::{Hours, Traffic};
 
 pub const MAX_REPLICAS: usize = 1000;
 

@@ -4,8 +4,8 @@ use serde::Serialize;
 
 use super::costs::{Costs, YEAR_HOURS};
 use super::queue::{Limit, Policy, Run, TICK_SECONDS, simulate};
-use super::scenario::{Scenario, Stack};
-use super::traffic::Demand;
+use crate::plan::scenario::{Scenario, Stack};
+use crate::plan::traffic::Demand;
 
 /// How busy the autoscaler may keep replicas, cheapest first.
 const TARGETS: [f64; 5] = [0.8, 0.65, 0.5, 0.35, 0.2];

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::pool::{Pool, Usage};
-use super::scenario::{Scenario, Stack};
-use super::traffic::{Demand, Request};
+use crate::plan::scenario::{Scenario, Stack};
+use crate::plan::traffic::{Demand, Request};
 
 /// How often the policy acts. Requests keep their exact times.
 pub const TICK_SECONDS: f64 = 5.0;

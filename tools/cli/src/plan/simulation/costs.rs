@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::pool::Usage;
-use super::scenario::{Scenario, Stack};
+use crate::plan::scenario::{Scenario, Stack};
 
 pub const YEAR_HOURS: f64 = 8760.0;
 

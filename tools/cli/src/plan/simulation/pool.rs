@@ -5,8 +5,8 @@ use std::collections::BinaryHeap;
 
 use fastrand::Rng;
 
-use super::scenario::{Replica, Scenario, Stack};
-use super::traffic::{Demand, Request, exponential};
+use crate::plan::scenario::{Replica, Scenario, Stack};
+use crate::plan::traffic::{Demand, Request, exponential};
 
 /// What a pool has used.
 #[derive(Clone, Copy, Default)]

@@ -1,19 +1,10 @@
 //! `rewarm plan`: what each way of running a model costs, and whether it keeps the SLA.
+//!
+//! Each module builds on the one before: [`traffic`], [`scenario`], [`simulation`], [`report`].
 
-mod costs;
-mod file;
-mod hours;
-mod inputs;
-mod measurements;
-mod page;
-mod pool;
-mod queue;
 mod report;
-mod resolve;
 mod scenario;
-mod strategy;
-#[cfg(test)]
-mod tests;
+mod simulation;
 mod traffic;
 
 use std::path::PathBuf;
@@ -46,7 +37,7 @@ pub fn run(options: &Options) -> Outcome {
     drop(bar);
     print(options.json, &report, Report::describe)?;
     if let Some(path) = &options.html {
-        std::fs::write(path, page::render(&report))
+        std::fs::write(path, report::page::render(&report))
             .with_context(|| format!("cannot write {}", input::name(path)))?;
     }
     Ok(report.recommendation.is_some())

@@ -2,7 +2,6 @@
 
 mod baselines;
 mod chart;
-pub mod trace;
 
 use std::path::PathBuf;
 
@@ -10,8 +9,8 @@ use anyhow::Context;
 use clap::Args;
 use rewarm::Replay;
 use serde::Serialize;
-use trace::Trace;
 
+use crate::input::trace::Trace;
 use crate::output::{self, size};
 
 const DAY_SECONDS: f64 = 86_400.0;

@@ -6,11 +6,19 @@ use std::str::FromStr;
 use anyhow::{anyhow, bail, ensure};
 use chrono::{Datelike, NaiveDateTime, Timelike, Weekday};
 
+use super::hours::{DAY_MINUTES, WEEK_MINUTES};
 use super::layout::{Fault, Row, columns, rows, table};
-use super::{Rates, numbers, times};
+use super::{DateOrder, DecimalMark, Offset, Rates, numbers, times};
 use crate::input;
-use crate::plan::file;
-use crate::plan::hours::{DAY_MINUTES, WEEK_MINUTES};
+
+/// What the user has said of a CSV file.
+pub struct Sheet<'a> {
+    pub unit: Option<Unit>,
+    pub column: Option<&'a str>,
+    pub dates: Option<DateOrder>,
+    pub decimal: Option<DecimalMark>,
+    pub utc_offset: Option<Offset>,
+}
 
 /// What a cell counts.
 #[derive(Clone, Copy)]
@@ -88,16 +96,16 @@ fn spread(
     })
 }
 
-fn rates(rows: &[Row], settings: &file::Traffic, unit: Unit) -> Result<Rates, Fault> {
+fn rates(rows: &[Row], sheet: &Sheet<'_>, unit: Unit) -> Result<Rates, Fault> {
     let (header, data) = table(rows)?;
-    let (time_columns, column) = columns(header, &data, settings.column.as_deref())?;
+    let (time_columns, column) = columns(header, &data, sheet.column)?;
 
     let mut notes = Vec::new();
     let join =
         |row: &&Row| time_columns.iter().map(|&it| row.cell(it)).collect::<Vec<_>>().join(" ");
     let cells: Vec<_> = data.iter().map(join).collect();
     let cells: Vec<_> = cells.iter().map(String::as_str).collect();
-    let times = times::read(&cells, settings.dates, settings.utc_offset, &mut notes)
+    let times = times::read(&cells, sheet.dates, sheet.utc_offset, &mut notes)
         .map_err(|(place, cause)| (data[place].line, cause))?;
     let mut sorted = times.clone();
     sorted.sort_unstable();
@@ -121,18 +129,20 @@ fn rates(rows: &[Row], settings: &file::Traffic, unit: Unit) -> Result<Rates, Fa
     }
     let cells: Vec<_> =
         cells.into_iter().map(|cell| if is_absent(cell) { "0" } else { cell }).collect();
-    let numbers = numbers::read(&cells, settings.decimal)
-        .map_err(|(place, cause)| (data[place].line, cause))?;
+    let numbers =
+        numbers::read(&cells, sheet.decimal).map_err(|(place, cause)| (data[place].line, cause))?;
     let rows =
         data.iter().zip(times).zip(numbers).map(|((row, time), number)| (row.line, time, number));
     spread(rows.collect(), step, unit, notes)
 }
 
-pub fn read(path: &Path, settings: &file::Traffic) -> anyhow::Result<Rates> {
-    let Some(unit) = settings.unit else {
-        bail!("[traffic] needs the `unit` of its numbers: {UNITS}")
-    };
-    let (rows, name) = (rows(&input::text(path)?), input::name(path));
-    ensure!(!rows.is_empty(), "{name} is empty");
-    rates(&rows, settings, unit).map_err(|(line, cause)| anyhow!("{name}, line {line}: {cause}"))
+impl Sheet<'_> {
+    pub fn read(&self, path: &Path) -> anyhow::Result<Rates> {
+        let Some(unit) = self.unit else {
+            bail!("[traffic] needs the `unit` of its numbers: {UNITS}")
+        };
+        let (rows, name) = (rows(&input::text(path)?), input::name(path));
+        ensure!(!rows.is_empty(), "{name} is empty");
+        rates(&rows, self, unit).map_err(|(line, cause)| anyhow!("{name}, line {line}: {cause}"))
+    }
 }

@@ -4,10 +4,10 @@ use std::fmt::Display;
 
 use quick_xml::escape::escape;
 
-use super::costs::Costs;
-use super::report::{Report, Table, Wake, grouped};
-use super::strategy::{Strategy, cheapest};
+use super::words::{Table, grouped};
+use super::{Report, Wake};
 use crate::input::Seconds;
+use crate::plan::simulation::{Costs, Strategy, cheapest};
 
 const DAYS: [&str; 7] = ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"];
 /// A line chart's plot, within its picture of 960 by 200.

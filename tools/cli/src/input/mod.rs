@@ -1,5 +1,6 @@
-//! Reads the files that people write and save for `plan` and `place`.
+//! Reads the files that people write and save for `plan`, `place` and `replay`.
 
+pub mod trace;
 mod units;
 
 use std::io::Read;

@@ -1,5 +1,6 @@
 //! The requests of a whole number of weeks.
 
+mod hours;
 mod layout;
 mod numbers;
 mod sheet;
@@ -9,11 +10,11 @@ use std::ops::Range;
 
 use anyhow::ensure;
 use fastrand::Rng;
+use hours::DAY_MINUTES;
+pub use hours::{Hours, WEEK_MINUTES};
 pub use numbers::DecimalMark;
-pub use sheet::{Unit, read as read_sheet};
+pub use sheet::{Sheet, Unit};
 pub use times::{DateOrder, Offset};
-
-use super::hours::{DAY_MINUTES, Hours, WEEK_MINUTES};
 
 const MAX_REQUESTS: f64 = 200e6;
 
