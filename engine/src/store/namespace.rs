@@ -49,6 +49,11 @@ impl Namespace {
         self.by(Route { skips_dram, ..self.route })
     }
 
+    /// The same blocks, through a handle that may keep new ones in memory alone.
+    pub(crate) fn skipping_drives(&self, skips_drives: bool) -> Self {
+        self.by(Route { skips_drives, ..self.route })
+    }
+
     /// The same blocks, through a handle whose gets do or do not go as far as the remote.
     pub(crate) fn reading_remote(&self, reads_remote: bool) -> Self {
         self.by(Route { reads_remote, ..self.route })
@@ -232,6 +237,15 @@ impl Namespace {
         let is_listed =
             |id| engine.drives.iter().any(|drive| drive.volume.ledger().view().get(id).is_some());
         Ok(call::ids(self.id, keys)?.into_iter().map(is_listed).collect())
+    }
+
+    /// The room that these keys take in DRAM.
+    pub(crate) fn dram_bytes(&self, keys: &[impl AsRef<[u8]>]) -> Result<u64> {
+        let (engine, ids) = (self.store.engine()?, call::ids(self.id, keys)?);
+        let Some(catalog) = engine.dram.as_ref().map(|dram| dram.ledger().view()) else {
+            return Ok(0);
+        };
+        Ok(ids.into_iter().filter_map(|id| catalog.get(id)).map(|it| u64::from(it.bytes)).sum())
     }
 
     /// Erases every block from this host's tiers, and leaves the remote's.

@@ -85,7 +85,8 @@ pub unsafe fn start(
     let total_bytes = wanted.iter().map(|&(index, _)| save.payload.blocks.bytes(index)).sum();
     let run_bytes = if save.payload.gpu.is_some() { CAPTURE_BYTES } else { run_bytes(total_bytes) };
     let skipped = save.take_past_ration(&mut wanted);
-    let tasks = [(wanted, true), (skipped, false)].into_iter().flat_map(|(keys, to_drive)| {
+    let to_drive = !save.payload.route.skips_drives;
+    let tasks = [(wanted, to_drive), (skipped, false)].into_iter().flat_map(|(keys, to_drive)| {
         let bytes = |&(index, _): &_| save.payload.blocks.bytes(index).max(256);
         groups(keys, run_bytes, bytes).into_iter().map(move |group| (group, to_drive))
     });
@@ -149,10 +150,11 @@ impl Save {
                 _ => Holding::Stored,
             });
         }
+        let stays_in_memory = engine.drives.is_empty() || self.payload.route.skips_drives;
         match (&engine.dram, &self.hbm) {
-            (Some(dram), _) if engine.drives.is_empty() => seek(&**dram, &|_| Holding::Stored),
+            (Some(dram), _) if stays_in_memory => seek(&**dram, &|_| Holding::Stored),
             (Some(dram), _) => seek(&**dram, &|_| Holding::DramOnly),
-            (None, Some(hbm)) if engine.drives.is_empty() => seek(&**hbm, &|_| Holding::Stored),
+            (None, Some(hbm)) if stays_in_memory => seek(&**hbm, &|_| Holding::Stored),
             (None, _) => {}
         }
         let mut seen = HashSet::with_capacity(ids.len());

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::Ordering;
 
 use super::layout::{BATCH_BYTES, Batch, Key, key};
-use super::load::{Shared, Traffic};
+use super::load::{Aim, Shared, Traffic};
 use super::model::{Opened, Purpose};
 use super::notes::Slot;
 use super::source::File;
@@ -48,7 +48,7 @@ impl<'a> Fetch<'a> {
     pub fn new(load: &'a Shared, index: usize, buffer: &'a mut [u8], has_company: bool) -> Self {
         let (model, batch) = (&*load.model, &load.model.layout.batches[index]);
         // Most models are loaded once, and a copy in DRAM would only slow that.
-        let namespace = model.namespace.skipping_dram(!load.warms && !has_company);
+        let namespace = model.namespace.skipping_dram(load.aim != Aim::Lift && !has_company);
         // What this host holds has been checked, and what the remote holds has not.
         let namespace = namespace.reading_remote(false);
         let file = &model.files[batch.file];
@@ -83,7 +83,7 @@ impl<'a> Fetch<'a> {
         Ok(traffic)
     }
 
-    /// Whether what is read from the source stays out of the tiers.
+    /// Whether what is read from the source stays off the drives, being on one already.
     fn is_read_in_place(&self) -> bool {
         self.model.purpose == Purpose::Load && self.file.reader.is_near()
     }
@@ -96,7 +96,8 @@ impl<'a> Fetch<'a> {
     /// Whether a read through the page cache is, or will serve, more than a read of the disk.
     fn shares_pages(&self) -> bool {
         let middle = self.batch.bytes.start.midpoint(self.batch.bytes.end);
-        self.load.warms || self.has_company || self.file.reader.is_in_memory(middle)
+        let is_shared = self.has_company && self.load.aim != Aim::Lift;
+        self.load.aim == Aim::ReadAhead || is_shared || self.file.reader.is_in_memory(middle)
     }
 
     /// The ways that need no buffer of ours. `None` if neither works.
@@ -104,7 +105,7 @@ impl<'a> Fetch<'a> {
         let (bytes, gpu) = (self.bytes(wants), self.load.plan.gpu);
         let delivers = wants.iter().all(|want| want.to.is_some());
         if self.absent(wants)?.is_empty() {
-            if self.load.warms || delivers && self.has_company {
+            if self.load.aim == Aim::Lift || delivers && self.has_company {
                 self.lift(wants)?;
             }
             let to = |want: &Want| want.to.expect("every piece has a destination");
@@ -136,7 +137,8 @@ impl<'a> Fetch<'a> {
     /// Brings `wants` into the buffer, and leaves them in the tiers for the next process.
     fn stage(&mut self, wants: &[Want]) -> Result<Traffic> {
         let (load, notes) = (self.load, &self.model.notes);
-        let keeps = !self.is_read_in_place() && !load.cache_failed.load(Ordering::Relaxed);
+        let keeps = (!self.is_read_in_place() || load.aim == Aim::Lift)
+            && !load.cache_failed.load(Ordering::Relaxed);
         let may_fetch = keeps && !self.absent(wants)?.is_empty();
         let turn = may_fetch.then(|| notes.turn(self.index, || load.is_wanted()));
         let absent = self.absent(wants)?;
@@ -195,8 +197,9 @@ impl<'a> Fetch<'a> {
     fn keep(&self, wants: &[Want]) -> Result<()> {
         let layout = &self.model.layout;
         let dtype = |want: &Want| &layout.tensors[layout.pieces[want.piece].tensor].dtype;
+        let namespace = self.namespace.skipping_drives(self.is_read_in_place());
         let put = |run: &[Want]| {
-            let namespace = self.namespace.with_dtype(dtype(&run[0]).parse().unwrap_or_default());
+            let namespace = namespace.with_dtype(dtype(&run[0]).parse().unwrap_or_default());
             let blocks = run.iter().map(|want| Span::of(self.staged(want))).collect();
             // SAFETY: the buffer is borrowed until the transfer has ended.
             unsafe { namespace.begin_put(&self.before(run), &keys(run), blocks, true) }?.wait()

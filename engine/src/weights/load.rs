@@ -45,6 +45,19 @@ impl Traffic {
     }
 }
 
+/// What a load does with its tensors.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Aim {
+    /// Fills their destinations.
+    Deliver,
+    /// Leaves them on the drives, unless they are read in place.
+    Keep,
+    /// Leaves them in DRAM too.
+    Lift,
+    /// Leaves those that are read in place in the page cache.
+    ReadAhead,
+}
+
 /// The part that a load takes of one batch.
 struct Job {
     batch: usize,
@@ -57,8 +70,7 @@ struct Job {
 pub(super) struct Shared {
     pub model: Arc<Opened>,
     pub plan: Plan,
-    /// Whether tensors with no destination are brought into memory.
-    pub warms: bool,
+    pub aim: Aim,
     /// Set once the tiers have failed: the load goes on without filling them.
     pub cache_failed: AtomicBool,
     /// Set once the load is dropped. After a mere failure, reads under way go on to fill the tiers.
@@ -125,7 +137,7 @@ fn jobs(model: &Opened, plan: &Plan, delivers: bool) -> Vec<Job> {
 impl Model {
     /// Starts a load, which goes as far as it has been given destinations.
     pub fn begin(&self, plan: Plan) -> Result<Load> {
-        Load::start(self.0.clone(), plan, true, false)
+        Load::start(self.0.clone(), plan, Aim::Deliver)
     }
 
     /// Fills `out` with the plan's tensors.
@@ -142,13 +154,13 @@ impl Model {
     }
 
     /// Starts a load with no destinations, for what it leaves in the tiers and the notes.
-    pub(super) fn visit(&self, plan: Plan, warms: bool) -> Result<Load> {
-        Load::start(self.0.clone(), plan, false, warms)
+    pub(super) fn visit(&self, plan: Plan, aim: Aim) -> Result<Load> {
+        Load::start(self.0.clone(), plan, aim)
     }
 }
 
 impl Load {
-    fn start(model: Arc<Opened>, plan: Plan, delivers: bool, warms: bool) -> Result<Self> {
+    fn start(model: Arc<Opened>, plan: Plan, aim: Aim) -> Result<Self> {
         let (layout, home) = (&model.layout, model.directories[0].path().to_owned());
         if !plan.tensors.is_sorted_by(|left, right| left < right)
             || plan.tensors.last().is_some_and(|&last| last >= layout.tensors.len())
@@ -157,7 +169,7 @@ impl Load {
                 "a plan names tensors of the model, in rising order".into(),
             ));
         }
-        let jobs = jobs(&model, &plan, delivers);
+        let jobs = jobs(&model, &plan, aim == Aim::Deliver);
         let mut jobs_for = vec![0; plan.tensors.len() + 1];
         for (at, job) in jobs.iter().enumerate() {
             job.pieces.iter().filter_map(|it| it.1).for_each(|place| jobs_for[place + 1] = at + 1);
@@ -177,7 +189,7 @@ impl Load {
         let (state, (changed, cache_failed, abandoned)) = (state.into(), Default::default());
         let seat = Arc::new(model.notes.attend());
         let shared =
-            Arc::new(Shared { model, plan, warms, cache_failed, abandoned, jobs, state, changed });
+            Arc::new(Shared { model, plan, aim, cache_failed, abandoned, jobs, state, changed });
         let mut load = Self { shared, jobs_for, threads: vec![], process: std::process::id() };
         for _ in 0..count {
             let mut buffer =

@@ -9,7 +9,7 @@ use ring::digest::{Context as Sha256, SHA256};
 use super::digest::{Digest, NamedHashes, hash_tensor, pieces};
 use super::header::{self, Tensor};
 use super::layout::Layout;
-use super::load::Plan;
+use super::load::{Aim, Plan};
 use super::memo::Memo;
 use super::notes::{Notes, Slot};
 use super::source::{File, Listing, REQUESTS, Source};
@@ -160,7 +160,8 @@ impl Model {
             .filter_map(|(piece, hash)| hash.is_none().then_some(piece.tensor))
             .collect();
         unhashed.dedup();
-        self.visit(Plan { tensors: unhashed, hashes: true, ..Plan::default() }, false)?.finish()?;
+        self.visit(Plan { tensors: unhashed, hashes: true, ..Plan::default() }, Aim::Keep)?
+            .finish()?;
         let Some(hashes) = noted().collect::<Option<Vec<_>>>() else {
             let lost = std::io::Error::other("they were not kept");
             return Err(Error::io("note hashes in", self.0.directories[0].path())(lost));

@@ -1,7 +1,9 @@
 //! Moving a model ahead of its use: into the store, into memory, or to the remote tier.
 
+use std::ops::Range;
+
 use super::layout::{Key, key};
-use super::load::{Load, Plan};
+use super::load::{Aim, Load, Plan};
 use super::model::{Model, Opened, PUSHED};
 use super::source::REQUESTS;
 use crate::io::in_parallel;
@@ -9,36 +11,50 @@ use crate::tier::disk::holds;
 use crate::{Error, Result, TierKind, machine};
 
 impl Model {
-    fn everything(&self) -> Plan {
-        Plan { tensors: (0..self.tensors().len()).collect(), hashes: true, gpu: None }
+    fn visit_all(&self, tensors: Range<usize>, aim: Aim) -> Result<Load> {
+        self.visit(Plan { tensors: tensors.collect(), hashes: true, gpu: None }, aim)
+    }
+
+    /// The tensors from `first` on that fit in `room_bytes`.
+    fn fitting(&self, first: usize, room_bytes: u64) -> Range<usize> {
+        let left = self.tensors()[first..].iter().scan(room_bytes, |room_bytes, tensor| {
+            room_bytes.checked_sub(tensor.size_bytes() as u64).map(|left| *room_bytes = left)
+        });
+        first..first + left.count()
     }
 
     /// Starts fetching the pieces that the store lacks.
     pub fn begin_pull(&self) -> Result<Load> {
-        self.visit(self.everything(), false)
+        self.visit_all(0..self.tensors().len(), Aim::Keep)
     }
 
     /// Prepares for a load that another process is about to make: fetches and hashes what is new,
-    /// and brings the first tensors into memory, as many as fit beside `spared_bytes` of DRAM.
+    /// and brings the first tensors into DRAM, as many as fit beside `spared_bytes`.
     pub fn warm(&self, spared_bytes: u64) -> Result<()> {
-        let Opened { store, files, .. } = &*self.0;
-        let stats = store.stats()?;
-        let leading = |mut room_bytes: u64| {
-            let fits = |tensor: &&super::Tensor| {
-                let left = room_bytes.checked_sub(tensor.size_bytes() as u64);
-                left.inspect(|&left| room_bytes = left).is_some()
-            };
-            let count = self.tensors().iter().take_while(fits).count();
-            Plan { tensors: (0..count).collect(), ..self.everything() }
-        };
-        let in_place = files.iter().all(|file| file.reader.is_near()) && self.held_bytes()? == 0;
-        if in_place {
-            return self.visit(leading(machine::memory_bytes() / 2), true)?.finish().map(drop);
+        let Opened { store, files, layout, namespace, .. } = &*self.0;
+        let (stats, keys) = (store.stats()?, self.keys());
+        // The tier's index takes a part of its budget.
+        let room_bytes = (stats.dram.budget_bytes / 16 * 15).saturating_sub(spared_bytes);
+        let (mut lifted, mut taken_bytes) = (0, 0);
+        // How much room tensors take is known only once they are encoded.
+        loop {
+            let next = self.fitting(lifted, room_bytes.saturating_sub(taken_bytes));
+            lifted = next.end;
+            self.visit_all(next, Aim::Lift)?.finish()?;
+            let pieces = layout.pieces.partition_point(|piece| piece.tensor < lifted);
+            match namespace.dram_bytes(&keys[..pieces])? {
+                more if more > taken_bytes => taken_bytes = more,
+                _ => break,
+            }
         }
-        self.visit(leading(stats.dram.budget_bytes.saturating_sub(spared_bytes)), true)?
-            .finish()?;
-        // What does not fit would be fetched now and again at the load.
-        self.visit(leading(stats.disk.budget_bytes), false)?.finish().map(drop)
+        let rest = if files.iter().all(|file| file.reader.is_near()) {
+            let end = self.fitting(lifted, machine::memory_bytes() / 2).end;
+            self.visit_all(0..end, Aim::ReadAhead)
+        } else {
+            // What does not fit would be fetched now and again at the load.
+            self.visit_all(self.fitting(0, stats.disk.budget_bytes), Aim::Keep)
+        };
+        rest?.finish().map(drop)
     }
 
     /// Waits until what was fetched is durable, and says how much of the model the drives hold.

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use rewarm::weights::{Checkpoint, Model, Plan, Purpose, Source};
-use rewarm::{Settings, Store};
+use rewarm::{Settings, Store, TierKind};
 use safetensors::Dtype;
 use safetensors::tensor::TensorView;
 use tempfile::tempdir;
@@ -69,4 +69,33 @@ fn max_age_spares_a_model_while_it_is_open_or_pinned() {
     model.set_pinned(false).unwrap();
     drop(model);
     assert_eq!(store.gc(None).unwrap().local.blocks, 1);
+}
+
+#[test]
+fn local_files_are_read_ahead_into_dram_as_far_as_they_fit_once_encoded() {
+    let dir = tempdir().unwrap();
+    let path = dir.path().join("model.safetensors");
+    // One exponent, so that each takes about 0.7 of its size.
+    let halves = Chain::new(0, 24, MIB / 2).values;
+    let values: Vec<Vec<u8>> =
+        halves.iter().map(|half| half.iter().flat_map(|&byte| [byte, 0x3c]).collect()).collect();
+    let views = values.iter().enumerate().map(|(at, bytes)| {
+        (format!("{at:02}"), TensorView::new(Dtype::BF16, vec![bytes.len() / 2], bytes).unwrap())
+    });
+    std::fs::write(&path, safetensors::serialize(views, None).unwrap()).unwrap();
+    let store = Store::open(&settings(&dir.path().join("store"), 16 * MIB, 64 * MIB)).unwrap();
+    let model = Model::open(&store, &Source::new(path.to_str().unwrap()), Purpose::Load).unwrap();
+    model.warm(4 << 20).unwrap();
+    assert_eq!(model.settle().unwrap(), 0, "a local file is not copied to the drives");
+    let stats = store.stats().unwrap().dram;
+    assert!(stats.used_bytes <= 12 << 20 && stats.evictions == 0, "{stats:?}");
+    let lifted_bytes = model.bytes_in(|tier| tier == TierKind::Dram).unwrap();
+    assert!((13 << 20..24 << 20).contains(&lifted_bytes), "{lifted_bytes}");
+
+    let mut out = vec![vec![0; MIB]; values.len()];
+    let plan = Plan { tensors: (0..out.len()).collect(), ..Plan::default() };
+    let traffic = model.read(plan, &mut out).unwrap();
+    assert!(out == values);
+    // A batch that DRAM holds in part may be read from the file.
+    assert!(traffic.cache_bytes + (8 << 20) > lifted_bytes, "{traffic:?}");
 }

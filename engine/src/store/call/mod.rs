@@ -79,13 +79,21 @@ pub struct Route {
     pub reads_remote: bool,
     /// Whether what is put, or downloaded, goes to the drives alone.
     pub skips_dram: bool,
+    /// Whether what is put goes to memory alone.
+    pub skips_drives: bool,
     /// Whether the daily budget of writes may keep blocks off the drives.
     pub is_rationed: bool,
 }
 
 impl Default for Route {
     fn default() -> Self {
-        Self { uploads: true, reads_remote: true, skips_dram: false, is_rationed: true }
+        Self {
+            uploads: true,
+            reads_remote: true,
+            skips_dram: false,
+            skips_drives: false,
+            is_rationed: true,
+        }
     }
 }
 
