@@ -128,7 +128,7 @@ class Engine:
 
     def flush(self):
         """Waits until the workers' blocks would outlive them."""
-        self.llm.collective_rpc(_flush)
+        self.core.model_executor.collective_rpc(_flush)  # The engine's own would end the caching.
 
     def forget(self):
         """Empties vLLM's own cache, so that only the store can supply a block."""

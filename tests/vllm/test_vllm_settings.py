@@ -13,6 +13,7 @@ import torch
 import vllm
 from engines import Engine, transfer_config
 from vllm.config import AttentionConfig, VllmConfig
+from vllm.entrypoints.common import startup
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 from vllm.v1.kv_cache_interface import AttentionSpec
 
@@ -37,6 +38,16 @@ from rewarm.vllm.identity.bypass import Bypass
 def test_a_mistake_stops_the_start_before_the_model_loads(mistake, message):
     with pytest.raises(ValueError, match=message):
         VllmConfig(kv_transfer_config=transfer_config(**mistake))
+
+
+def test_vllm_logs_no_password_of_a_remote(llama, caplog, monkeypatch):
+    monkeypatch.setattr(startup.logger, "handlers", [caplog.handler])
+    remote = {"remote": "redis://me:s3cr@t%s@127.0.0.1:1/0"}
+    config = transfer_config(**remote)
+    startup.log_non_default_args(
+        vllm.EngineArgs(str(llama), kv_transfer_config=config, model_loader_extra_config=remote)
+    )
+    assert "redis://***@127.0.0.1:1/0" in caplog.text and "s3cr" not in caplog.text
 
 
 def test_a_bad_size_stops_the_start(llama, store_dir):

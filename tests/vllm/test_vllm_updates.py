@@ -104,6 +104,25 @@ def test_no_reload_undoes_a_function_applied_to_the_model(llama, store_dir, log)
     assert "apply_model() may have changed the weights" in log.text
 
 
+@torch.inference_mode()
+def negate(worker):
+    for parameter in worker.get_model().parameters():
+        parameter.neg_()
+
+
+@pytest.mark.parametrize("call", [negate, pytest.param("negate", marks=pytest.mark.models)])
+def test_code_that_writes_into_the_parameters_bypasses(call, llama, store_dir, log, monkeypatch):
+    monkeypatch.setattr(CPUWorker, "negate", negate, raising=False)  # As an extension adds it.
+    with Engine(llama, store_dir) as engine:
+        engine.llm.collective_rpc("check_health")
+        engine.ask(prompt(0))
+        engine.llm.collective_rpc(call)
+        engine.forget()
+        assert [it.cached_tokens for it in engine.ask_all([prompt(0), prompt(1)])] == [0, 0]
+    assert stored_blocks(store_dir) == BLOCKS
+    assert "collective_rpc() may have changed the weights" in log.text
+
+
 def leave_a_store_waiting(engine):
     """vLLM starts a step's stores at the next step, and `generate` returns before that."""
     params = GREEDY.clone()

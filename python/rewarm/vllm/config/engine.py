@@ -1,5 +1,8 @@
 """Checks and completes an engine's whole configuration, of which a connector is shown a part."""
 
+import logging
+import re
+
 from vllm.config import VllmConfig
 
 import rewarm
@@ -8,11 +11,19 @@ from rewarm.vllm.config import nesting
 
 BACKENDS_WITHOUT_CONNECTORS = ("ROCM_ATTN", "ROCM_RDNA_ATTN")
 REPLACEMENT_BACKENDS = ("TRITON_ATTN", "ROCM_AITER_UNIFIED_ATTN")
+_LOGIN = re.compile(r"(?<=://)\S*@")
 
 
 def observe_configs() -> None:
     """Acts on each configuration as vLLM completes it, even one that has just imported rewarm."""
     hooks.after(VllmConfig, "_verify_kv_transfer_compat", _complete)
+    logging.getLogger("vllm.entrypoints.common.startup").addFilter(_hide_passwords)
+
+
+def _hide_passwords(record: logging.LogRecord) -> bool:
+    """vLLM logs its arguments, and so a `remote` among them."""
+    record.msg, record.args = _LOGIN.sub("***@", record.getMessage()), ()
+    return True
 
 
 def _complete(config: VllmConfig) -> None:

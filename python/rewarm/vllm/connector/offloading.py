@@ -27,7 +27,7 @@ from rewarm.vllm.connector.idle import IdleConnector
 from rewarm.vllm.identity.adapters import Audit
 from rewarm.vllm.identity.bypass import Bypass, check_engine, check_model
 from rewarm.vllm.identity.namespace import Identity, identify
-from rewarm.vllm.identity.provenance import WeightLoad, claim_load
+from rewarm.vllm.identity.provenance import WeightLoad, claim_load, note_call
 from rewarm.vllm.jobs import Greeting, Report
 from rewarm.vllm.log import logger
 from rewarm.vllm.worker.speed import time_matrix_product
@@ -273,8 +273,16 @@ class OffloadingConnector(ContentConnector):
 def _observe_engine() -> None:
     from vllm.v1.engine.core import EngineCore
 
+    hooks.before(EngineCore, "collective_rpc", _announce_call)
     hooks.after(EngineCore, "collective_rpc", _greet_after_reload)
     hooks.after(MultiConnector, "update_state_after_alloc", _note_foreign_load)
+
+
+def _announce_call(core: Any, method: object, *_: Any, **__: Any) -> None:
+    # An engine makes calls of its own before it has a scheduler.
+    if hasattr(core, "scheduler") and own_connector(core.scheduler.get_kv_connector()):
+        name = method if isinstance(method, str) else None
+        core.model_executor.collective_rpc(note_call, args=(name,))
 
 
 def _greet_after_reload(core: Any, method: object, *_: Any, **__: Any) -> None:

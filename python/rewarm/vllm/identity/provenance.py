@@ -30,6 +30,7 @@ _WEIGHT_WRITERS = (
 )
 # These may change more than a reload puts right.
 _MODEL_WRITERS = ("apply_model", "update_config")
+_FOREIGN_CALL = "collective_rpc"
 _SPECULATION_WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix")
 
 
@@ -84,7 +85,7 @@ class WeightLoad:
     def _note_change(self, method: str) -> None:
         if self._can_recover or self.change is None:
             self.change = f"{method}() may have changed the weights"
-        self._can_recover &= method not in _MODEL_WRITERS
+        self._can_recover &= method not in (*_MODEL_WRITERS, _FOREIGN_CALL)
         self.ticket = None
 
     def _note_reload(self, reading: _Reading) -> None:
@@ -200,6 +201,15 @@ def claim_load(config: VllmConfig) -> WeightLoad:
         _watch(model_class, "load_weights")  # Trainers call it from worker extensions.
     _claimed.add(load)
     return load
+
+
+def note_call(worker: Any, name: str | None) -> None:
+    """Notes a call of a worker's method, or with no name of a function. Any but vLLM's own can
+    write into the model unseen."""
+    module = getattr(getattr(worker, name, None), "__module__", "vllm.") if name else ""
+    if not module.startswith("vllm."):
+        for load in _claimed:
+            load._note_change(_FOREIGN_CALL)
 
 
 def _is_last_stage() -> bool:
