@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -39,6 +40,21 @@ def test_it_sleeps_only_when_no_request_is_left_and_wakes_again(serve):
     assert not server.survivors() and server.probes() == [200, 200, 200]
     assert server.post("/v1/echo").status == 201
     assert (server.metric("starts_total"), server.metric("unclean_stops_total")) == (2, 0)
+
+
+def test_a_run_whose_adapters_were_changed_stays_awake(serve):
+    server = serve("--start-asleep", idle="20ms", told={"busy": ""})
+    assert server.post("/v1/load_lora_adapter").status == 201
+    server.untell("busy")
+    time.sleep(0.3)
+    assert server.metric("state", state="awake") and "stays awake" in server.log
+    assert server.post("/v1/crash").status == 502
+    server.reach("asleep")
+
+
+def test_background_responses_that_it_could_not_see_are_refused(serve):
+    server = serve("--disable-log-stats", idle="5m", env={"VLLM_ENABLE_RESPONSES_API_STORE": "1"})
+    assert server.wait() == 2 and "background responses" in server.log
 
 
 def test_a_request_during_a_stop_waits_for_the_next_run(serve):

@@ -8,6 +8,8 @@ use crate::serve::arguments::Arguments;
 
 /// With these, requests reach vLLM by other ways than its one HTTP socket.
 const REFUSED: [&str; 3] = ["headless", "grpc", "data-parallel-multi-port-external-lb"];
+/// With this, vLLM has requests that no connection waits for. Only its metrics show them.
+const RESPONSES: &str = "VLLM_ENABLE_RESPONSES_API_STORE";
 
 pub struct Frontend {
     keys: Vec<String>,
@@ -32,6 +34,13 @@ impl Frontend {
         }
         if arguments.value("nnodes").is_some_and(|count| count != "1") {
             bail!("--idle-timeout cannot start vLLM on other hosts: leave it out, or --nnodes");
+        }
+        let has_background = std::env::var(RESPONSES).is_ok_and(|it| it.trim() == "1");
+        if has_background && arguments.is_on("disable-log-stats") {
+            bail!(
+                "--disable-log-stats hides {RESPONSES}'s background responses from --idle-timeout, \
+                 which would cut them off: leave out one of the three"
+            );
         }
         let model = arguments.model().context("name a model: rewarm serve MODEL [vLLM's flags]")?;
         let from_environment = || std::env::var("VLLM_API_KEY").ok().filter(|key| !key.is_empty());

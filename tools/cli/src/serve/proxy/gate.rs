@@ -33,6 +33,8 @@ pub struct Status {
     pub active: u32,
     /// When the last request ended or gave up.
     pub used_at: Instant,
+    /// Whether a client has changed this run's adapters, which a sleep would undo.
+    pub has_changed_adapters: bool,
     /// When the start that is under way, or due, should be over.
     pub expected_at: Option<Instant>,
     /// Whether vLLM has come up, or was not asked to.
@@ -67,7 +69,7 @@ impl Status {
 
     /// When vLLM will have been idle for `time`, if no request comes.
     pub fn idle_at(&self, time: Duration) -> Option<Instant> {
-        (self.active + self.queued == 0).then(|| self.used_at + time)
+        (self.active + self.queued == 0 && !self.has_changed_adapters).then(|| self.used_at + time)
     }
 }
 
@@ -79,6 +81,7 @@ impl Gate {
             queued: 0,
             active: 0,
             used_at: Instant::now(),
+            has_changed_adapters: false,
             expected_at: None,
             has_started: is_asleep,
             failures: 0,
@@ -97,7 +100,7 @@ impl Gate {
 
     /// Enters a state in which vLLM takes no requests.
     pub fn enter(&self, state: State) {
-        self.change(|status| (status.state, status.socket) = (state, None));
+        self.change(|it| (it.state, it.socket, it.has_changed_adapters) = (state, None, false));
     }
 
     pub async fn until(&self, holds: impl FnMut(&Status) -> bool) -> Status {

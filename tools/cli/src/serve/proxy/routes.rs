@@ -12,9 +12,13 @@ use super::answers::{self, Answer};
 use super::body::Upload;
 use super::gate::{Refusal, State};
 use super::{Proxy, upstream};
+use crate::serve::say;
 
 /// vLLM asks for a key under these, and for none elsewhere.
 const GUARDED: [&str; 4] = ["/v1", "/v2", "/inference", "/cohere"];
+/// These load and unload adapters. The last is SageMaker's.
+const ADAPTER_CHANGES: [&str; 3] =
+    ["/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/adapters"];
 /// After this many failed runs in a row, a new container may do better.
 const FAILURES_TO_DIE: u32 = 5;
 const RECONNECT_AFTER: Duration = Duration::from_millis(100);
@@ -72,8 +76,20 @@ impl Proxy {
             Some(question) => self.ask_without_waking(question, request).await,
             // Waking needs a key even where vLLM asks for none.
             None if !has_key && status.socket.is_none() => self.refuse(Refusal::Unauthorized),
+            None if ADAPTER_CHANGES.iter().any(|start| path.starts_with(start)) => {
+                self.change_adapters(request, has_key).await
+            }
             None => self.pass(request, has_key).await,
         }
+    }
+
+    async fn change_adapters(&'static self, request: Request<Upload>, has_key: bool) -> Answer {
+        let answer = self.pass(request, has_key).await;
+        if answer.status().is_success() && !self.gate.status().has_changed_adapters {
+            say("vLLM stays awake from now on, since a sleep would undo this change of adapters");
+            self.gate.change(|status| status.has_changed_adapters = true);
+        }
+        answer
     }
 
     fn refuse(&self, refusal: Refusal) -> Answer {
