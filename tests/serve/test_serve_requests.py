@@ -240,6 +240,11 @@ def test_a_mistake_is_named_before_anything_starts(serve, flags, idle, message):
     assert not server.events("start")
 
 
+def test_a_missing_vllm_is_named_before_the_first_request(serve, tmp_path):
+    server = serve("--start-asleep", env={"PATH": str(tmp_path)})
+    assert server.wait() == 2 and "no `vllm` on the PATH" in server.log
+
+
 def test_a_port_in_use_is_named(serve):
     port = serve("--start-asleep").port
     second = serve("--port", port)

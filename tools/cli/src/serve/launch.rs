@@ -1,5 +1,6 @@
 //! The command line of `vllm serve`: the user's own flags, with the plug-in added.
 
+use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
@@ -33,6 +34,12 @@ pub struct Launch {
     pub weights: Option<Source>,
     /// What vLLM will call the model in its configuration.
     pub model: Option<String>,
+}
+
+pub fn find_vllm() -> anyhow::Result<PathBuf> {
+    let folders = std::env::var_os("PATH").unwrap_or_default();
+    let found = std::env::split_paths(&folders).map(|it| it.join("vllm")).find(|it| it.is_file());
+    found.context("there is no `vllm` on the PATH: install vLLM and rewarm in one environment")
 }
 
 fn connector_config(flags: &StoreFlags) -> anyhow::Result<String> {

@@ -29,6 +29,8 @@ pub fn run(options: &Options, for_vllm: Vec<OsString>) -> Outcome {
         bail!("--compile-cache shared needs a --remote to share through");
     }
     let arguments = Arguments::read(for_vllm)?;
+    // With `--start-asleep`, only the first request would find this out.
+    launch::find_vllm()?;
     if options.idle_timeout.is_some() && options.keeper.is_none() {
         return proxy::run(options, &arguments);
     }

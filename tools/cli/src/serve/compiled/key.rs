@@ -59,10 +59,7 @@ pub struct Python {
 
 impl Python {
     pub fn of_vllm() -> anyhow::Result<Self> {
-        let folders = std::env::var_os("PATH").unwrap_or_default();
-        let script =
-            std::env::split_paths(&folders).map(|it| it.join("vllm")).find(|it| it.is_file());
-        let script = script.context("there is no `vllm` on the PATH")?.canonicalize()?;
+        let script = crate::serve::launch::find_vllm()?.canonicalize()?;
         let mut first = String::new();
         let _ = BufReader::new(std::fs::File::open(&script)?.take(4096)).read_line(&mut first);
         let named = first

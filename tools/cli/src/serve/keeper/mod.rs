@@ -162,9 +162,7 @@ impl Keeper {
             command.stdin(Stdio::null());
         }
         family::tie_to_this_thread(command);
-        let vllm = command
-            .spawn()
-            .context("cannot run `vllm`: install vLLM and rewarm's wheel in one environment")?;
+        let vllm = command.spawn().context("cannot run `vllm`")?;
         let has_compile_cache = restored.is_some_and(|it| it.was_found);
         self.report(&Report::Launched { has_compile_cache });
         Ok(Some(vllm))

@@ -42,8 +42,8 @@ fn run(job: Job, events: &Sender<Event>, finished: &Receiver<Finish>) -> rewarm:
     let store = match Store::open(&settings) {
         Ok(store) => store,
         Err(error) => {
-            // The plug-in meets the same obstacle, and reports it.
-            tracing::debug!("cannot open the store ahead of vLLM: {error}");
+            // The plug-in meets the same obstacle, but deep in vLLM's log.
+            tracing::warn!("{error}; unless that is mended, vLLM will serve without the cache");
             prepared(None);
             let _ = finished.recv();
             return Ok(());
