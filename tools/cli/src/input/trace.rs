@@ -28,8 +28,9 @@ pub struct Trace {
 #[derive(Deserialize)]
 struct Line {
     timestamp: Option<f64>,
-    input_length: Option<u64>,
-    output_length: Option<u64>,
+    // Data frames write a column that has a gap as floats.
+    input_length: Option<f64>,
+    output_length: Option<f64>,
     hash_ids: Vec<serde_json::Value>,
 }
 
@@ -86,7 +87,12 @@ fn request(
         let next = u32::try_from(numbers.len()).context("there are over four billion blocks")?;
         blocks.push(*numbers.entry((blocks.last().copied(), id)).or_insert(next));
     }
-    let (input_tokens, output_tokens) = (line.input_length, line.output_length);
+    let count = |length: f64| {
+        ensure!(length >= 0.0 && length.fract() == 0.0, "{length} is not a count of tokens");
+        Ok(length as u64)
+    };
+    let input_tokens = line.input_length.map(count).transpose()?;
+    let output_tokens = line.output_length.map(count).transpose()?;
     Ok(Request { arrival_ms: line.timestamp, input_tokens, output_tokens, blocks })
 }
 
@@ -100,7 +106,7 @@ mod tests {
 
     #[test]
     fn a_trace_reads_the_same_however_it_was_saved() {
-        let clean = "{\"timestamp\": 5, \"hash_ids\": [7, 8]}\n\
+        let clean = "{\"timestamp\": 5, \"input_length\": 9.0, \"hash_ids\": [7, 8]}\n\
                      {\"timestamp\": 0.5, \"hash_ids\": [7, \"x\", 8], \"user\": null}";
         let windows = format!("\u{feff}{}\r\n\r\n", clean.replace('\n', " \r\n\r\n"));
         let utf16: Vec<_> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
@@ -114,6 +120,7 @@ mod tests {
         for (line, cause) in [
             ("{\"timestamp\": 1}", "missing field `hash_ids`"),
             ("{\"hash_ids\": [1.5]}", "1.5 is not"),
+            ("{\"hash_ids\": [1], \"input_length\": -1}", "-1 is not a count"),
             ("{\"hash_ids\": [1", "EOF"),
         ] {
             let text = format!("{{\"hash_ids\": [1]}}\n{line}");
