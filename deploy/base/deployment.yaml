@@ -30,8 +30,9 @@ spec:
           args: ["$(MODEL)"]
           envFrom:
             - configMapRef: {name: rewarm}
-            # VLLM_API_KEY, HF_TOKEN, REWARM_REMOTE and its credentials.
-            - secretRef: {name: rewarm, optional: true}
+            # VLLM_API_KEY, HF_TOKEN, REWARM_REMOTE and its credentials. Without it the pod
+            # waits, rather than serve with no key.
+            - secretRef: {name: rewarm}
           env:
             # It is the pod that goes away. The proxy is there to drain, probe and count.
             - {name: REWARM_IDLE_TIMEOUT, value: never}

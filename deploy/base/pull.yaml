@@ -25,7 +25,7 @@ spec:
           command: [rewarm, pull, "$(MODEL)", --pin, --dram, "0"]
           envFrom:
             - configMapRef: {name: rewarm}
-            - secretRef: {name: rewarm, optional: true}
+            - secretRef: {name: rewarm}
           env:
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
           resources:
