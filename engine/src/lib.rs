@@ -43,9 +43,9 @@ pub use record::identity::MAX_KEY_BYTES;
 pub use span::Span;
 pub use store::settings::{DailyWrites, Settings, parse_duration, parse_size};
 pub use store::{
-    Blocks, Description, Environment, FORMAT_VERSION, Listing, Namespace, RemoteStats, Removed,
-    Stats, Store, Tally, TierStats, Transfer, Verdict, Watch, advice,
+    Blocks, Description, Difference, Environment, Listing, Namespace, Nearest, RemoteStats,
+    Removed, Stats, Store, Tally, TierStats, Transfer, Verdict, Watch, advice,
 };
-pub use store::{Difference, Nearest};
 pub use tier::TierKind;
+pub use tier::names::FORMAT_VERSION;
 pub use tier::remote::RemoteTally;

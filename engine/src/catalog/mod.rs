@@ -5,9 +5,8 @@
 //! two events that conflict, the later is void for everyone.
 
 mod event;
-mod follower;
-mod lag;
 mod ledger;
+mod log;
 mod replay;
 mod table;
 mod victims;
@@ -16,7 +15,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 pub use event::{EVENT_BYTES, Event};
-pub use ledger::{BATCH_EVENTS, Generation, Ledger, Log, Tail};
+pub use ledger::{BATCH_EVENTS, Ledger};
+pub use log::{Generation, Log, Tail};
 pub use replay::Replay;
 pub use table::Standing;
 use table::Table;
@@ -40,6 +40,10 @@ pub struct Entry {
 }
 
 impl Entry {
+    pub fn size_bytes(&self) -> usize {
+        self.bytes as usize
+    }
+
     pub fn range(&self) -> Range<u64> {
         self.address..self.address + u64::from(self.bytes)
     }
@@ -167,6 +171,13 @@ impl Catalog {
 
     pub fn wear(&self) -> Wear {
         self.wear
+    }
+
+    /// The events for those of `uses` that are worth logging.
+    pub fn touches(&self, uses: impl Iterator<Item = (Id, Usage)>) -> Vec<Event> {
+        uses.filter(|&(id, usage)| self.heeds(id, usage))
+            .map(|(id, usage)| Event::Touch { id, usage })
+            .collect()
     }
 
     /// Whether a use of `id` is worth logging.

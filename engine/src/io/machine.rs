@@ -2,6 +2,9 @@
 
 use std::path::Path;
 
+use super::uring::Ring;
+use super::{Mapping, Owners};
+
 /// The memory that this process may use: the machine's, or the least of its cgroups' limits.
 pub fn memory_bytes() -> u64 {
     let system = rustix::system::sysinfo();
@@ -34,11 +37,11 @@ pub fn worker_threads() -> usize {
 
 /// Why disk I/O falls back from io_uring to threads, if it does.
 pub fn io_uring_refusal() -> Option<std::io::Error> {
-    crate::io::uring_refusal()
+    Ring::new(1).err()
 }
 
 /// Why the DRAM tier cannot have `bytes` of shared memory, if it cannot.
 pub fn shared_memory_refusal(bytes: u64) -> Option<std::io::Error> {
-    let owners = crate::io::Owners { user: rustix::process::geteuid().as_raw(), group: None };
-    crate::io::Mapping::create_shared(libc::IPC_PRIVATE, bytes as usize, owners).err()
+    let owners = Owners { user: rustix::process::geteuid().as_raw(), group: None };
+    Mapping::create_shared(libc::IPC_PRIVATE, bytes as usize, owners).err()
 }

@@ -1,12 +1,13 @@
 //! Everything that the engine asks of the operating system.
 //!
-//! Files, memory, the remote, the clock and randomness reach the engine through [`System`], so a test can stand between
-//! the real engine and the machine.
+//! Files, memory, the remote, the clock and randomness reach the engine through [`System`], so a
+//! test can stand between the real engine and the machine.
 
 mod alarm;
 mod allowance;
 pub(crate) mod backend;
 mod errand;
+mod files;
 pub(crate) mod gaps;
 pub(crate) mod log;
 pub mod machine;
@@ -16,214 +17,23 @@ mod parallel;
 mod queue;
 mod shm;
 mod staging;
+mod system;
 mod threads;
 mod uring;
-
-use std::io::{ErrorKind, Result, Write};
-use std::ops::Range;
-use std::os::fd::BorrowedFd;
-use std::path::Path;
-use std::sync::Arc;
-use std::time::Duration;
 
 pub(crate) use alarm::Alarm;
 pub(crate) use allowance::{Allowance, Permit};
 pub use backend::{Backend, Fault, Object};
 pub(crate) use errand::Errand;
+pub use files::{Abilities, Access, Directory, File, Owners, PAGE_BYTES, Room, Status};
 pub(crate) use mapping::HUGE_PAGE_BYTES;
 pub use mapping::Mapping;
-pub(crate) use os::NETWORK_TYPES;
 pub use os::Os;
-pub(crate) use os::is_a_groups;
+pub(crate) use os::{NETWORK_TYPES, is_a_groups};
 pub(crate) use parallel::in_parallel;
 pub(crate) use queue::{Direction, Operation, Queue};
 pub(crate) use staging::{Buffer, Staging};
+pub use system::System;
 pub(crate) use threads::Threads;
 
 pub use crate::sync::{Scheduler, install_scheduler};
-
-/// The alignment of direct I/O, and the unit in which disk space is counted and freed.
-pub const PAGE_BYTES: usize = 4096;
-
-/// The machine that the engine runs on.
-pub trait System: Send + Sync {
-    /// Milliseconds since the Unix epoch.
-    fn now_ms(&self) -> u64;
-    /// A number that no other process will draw.
-    fn random(&self) -> u64;
-    /// Opens a directory. With `create`, it is made if missing, and must be ours to write.
-    fn directory(&self, path: &Path, create: bool) -> Result<Arc<dyn Directory>>;
-    /// The memory that this process may use.
-    fn memory_bytes(&self) -> u64 {
-        machine::memory_bytes()
-    }
-    /// The memory for one store's buffers.
-    fn buffers(&self) -> Result<Mapping> {
-        Mapping::private((self.memory_bytes() / 32).clamp(32 << 20, 256 << 20) as usize)
-    }
-    /// Makes zeroed memory that lasts while any process has it, and returns the id to attach it by.
-    fn create_shared(&self, key: i32, bytes: usize, owners: Owners) -> Result<(i32, Mapping)> {
-        Mapping::create_shared(key, bytes, owners)
-    }
-    /// Attaches shared memory, if it has that size.
-    fn attach_shared(&self, id: i32, bytes: usize) -> Result<Mapping> {
-        Mapping::attach_shared(id, bytes)
-    }
-    /// Frees what a process left that was killed in `create_shared`.
-    fn remove_abandoned(&self, key: i32, is_our_size: &dyn Fn(usize) -> bool) {
-        Mapping::remove_abandoned(key, is_our_size);
-    }
-    /// Prepares a client for the objects under `root` at `url`. Nothing is sent yet.
-    fn remote(
-        &self,
-        url: &url::Url,
-        root: &str,
-        max_age: Option<Duration>,
-    ) -> crate::Result<Box<dyn Backend>> {
-        backend::connect(url, root, max_age)
-    }
-}
-
-/// How a file is opened.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Access {
-    /// Buffered, to be read and appended to.
-    Append,
-    /// Buffered, to be read and written anywhere.
-    Bytes,
-    /// For whole pages, past the page cache where that works.
-    Pages,
-    /// As `Pages`, for a file that must not exist yet.
-    NewPages,
-}
-
-/// Who may read what a store keeps.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Owners {
-    /// The user who owns the store.
-    pub user: u32,
-    /// The group that shares it, if its directory is group-writable and setgid.
-    pub group: Option<u32>,
-}
-
-/// What a directory's file system offers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-pub struct Abilities {
-    /// Whether values pass the page cache by.
-    pub direct_io: bool,
-    /// Whether part of a file can be freed.
-    pub hole_punching: bool,
-    /// Whether it is served over a network.
-    pub network: bool,
-}
-
-/// The size of a file system.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-pub struct Room {
-    /// Its whole size.
-    pub total_bytes: u64,
-    /// What this user can still write.
-    pub free_bytes: u64,
-    /// What is free, but not to this user.
-    pub reserved_bytes: u64,
-}
-
-impl Room {
-    /// How much may be written before less than a fifth is free; negative once it is. Kubernetes
-    /// evicts pods before a disk is full, so a store with no budget stops there. Where much is
-    /// reserved, that fifth could be all there is, so it is capped at a quarter of the rest.
-    pub fn spare_bytes(self) -> i64 {
-        let usable_bytes = self.total_bytes.saturating_sub(self.reserved_bytes);
-        self.free_bytes as i64 - (self.total_bytes / 5).min(usable_bytes / 4) as i64
-    }
-}
-
-/// A flat directory.
-pub trait Directory: Send + Sync {
-    /// Where it is.
-    fn path(&self) -> &Path;
-    /// Who its files belong to.
-    fn owners(&self) -> Owners;
-    /// What its file system offers.
-    fn abilities(&self) -> Abilities;
-    /// How full its file system is.
-    fn room(&self) -> Result<Room>;
-    /// The names of its files.
-    fn list(&self) -> Result<Vec<String>>;
-    /// Opens a file.
-    fn open(&self, name: &str, access: Access) -> Result<Arc<dyn File>>;
-    /// Reads a small file whole, or its first `limit_bytes`.
-    fn read(&self, name: &str, limit_bytes: u64) -> Result<Vec<u8>>;
-    /// Makes a file appear whole and durable, or fails with `AlreadyExists`.
-    fn publish(&self, name: &str, fill: &mut dyn FnMut(&mut dyn Write) -> Result<()>)
-    -> Result<()>;
-    /// Publishes a file that any process may be the first to make.
-    fn publish_once(
-        &self,
-        name: &str,
-        fill: &mut dyn FnMut(&mut dyn Write) -> Result<()>,
-    ) -> Result<()> {
-        match self.publish(name, fill) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
-            published => published,
-        }
-    }
-    /// Deletes a file, if it is there.
-    fn remove(&self, name: &str) -> Result<()>;
-    /// Deletes what processes that died in `publish` left behind.
-    fn remove_drafts(&self) -> Result<()>;
-    /// Makes its list of files durable.
-    fn sync(&self) -> Result<()>;
-}
-
-/// What the file system knows of an open file.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Status {
-    /// Its length.
-    pub bytes: u64,
-    /// The space that it takes.
-    pub allocated_bytes: u64,
-    /// Whether it has been deleted.
-    pub deleted: bool,
-}
-
-/// An open file.
-pub trait File: Send + Sync {
-    /// Its size, and whether it still has a name.
-    fn status(&self) -> Result<Status>;
-    /// Reads once; the count may be short.
-    fn read_at(&self, into: &mut [u8], offset: u64) -> Result<usize>;
-    /// As `status`, but fails where that could wait for a disk or a server.
-    fn cached_status(&self) -> Result<Status> {
-        Err(ErrorKind::WouldBlock.into())
-    }
-    /// As `read_at`, but fails where that could wait for a disk or a server.
-    fn read_cached_at(&self, _into: &mut [u8], _offset: u64) -> Result<usize> {
-        Err(ErrorKind::WouldBlock.into())
-    }
-    /// Writes once; the count may be short.
-    fn write_at(&self, from: &[u8], offset: u64) -> Result<usize>;
-    /// Adds `bytes` to the end, with no other process's bytes among them.
-    fn append(&self, bytes: &[u8]) -> Result<()>;
-    /// Sets its length. New bytes take no space.
-    fn resize(&self, bytes: u64) -> Result<()>;
-    /// Frees a range, which then reads as zeros.
-    fn punch(&self, range: Range<u64>) -> Result<()>;
-    /// Makes its contents durable.
-    fn sync(&self) -> Result<()>;
-    /// Locks it until it is closed or the process dies. False if another opener holds it.
-    fn try_lock(&self) -> Result<bool>;
-    /// Takes a lock that keeps `try_lock` out, and that others may hold too.
-    fn try_lock_shared(&self) -> Result<bool>;
-    /// Locks one byte, which need not exist, until this is dropped. False if another opener has.
-    fn try_lock_byte(&self, offset: u64) -> Result<bool>;
-    /// Whether another opener has locked any byte from `offset` on.
-    fn is_locked_from(&self, offset: u64) -> Result<bool>;
-    /// Its descriptor, for io_uring. Without one, threads call `read_at` and `write_at`.
-    fn descriptor(&self) -> Option<BorrowedFd<'_>>;
-}
-
-/// Why io_uring cannot be used here, if it cannot.
-pub(crate) fn uring_refusal() -> Option<std::io::Error> {
-    uring::Ring::new(1).err()
-}

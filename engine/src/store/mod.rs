@@ -20,16 +20,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+pub use call::Blocks;
 use call::Route;
-pub use call::blocks::Blocks;
 use engine::Engine;
 pub use engine::descriptions::Description;
-pub use maintain::differences::{Difference, Nearest};
-pub use maintain::stats::{RemoteStats, Stats, TierStats};
-pub use maintain::{Listing, Removed, Tally, Verdict};
+pub use maintain::{
+    Difference, Listing, Nearest, RemoteStats, Removed, Stats, Tally, TierStats, Verdict,
+};
 pub use namespace::Namespace;
+pub use open::Environment;
 use open::Purpose;
-pub use open::{Environment, FORMAT_VERSION};
 pub use transfer::Transfer;
 pub use watch::Watch;
 
@@ -178,7 +178,7 @@ impl Handle {
         if let Err(error) = engine.flush_remote(patience) {
             tracing::warn!("{error}; what is on disk will be uploaded after the next start");
         }
-        engine.far.iter().for_each(|far| far.uploads.stop());
+        engine.remote.iter().for_each(|remote| remote.uploads.stop());
         drop((stop_upkeep, engine));
         await_threads(patience);
         flushed

@@ -25,7 +25,7 @@ pub struct Namespace {
 
 fn required_remote(engine: &Engine) -> Result<&Remote> {
     let unset = || Error::Invalid("there is no remote to upload to: set remote".into());
-    engine.far.as_ref().map(|far| &*far.remote).ok_or_else(unset)
+    engine.remote_tier().ok_or_else(unset)
 }
 
 impl Namespace {
@@ -63,11 +63,6 @@ impl Namespace {
         Self { route, ..self.clone() }
     }
 
-    /// Sends a chain from this host to the remote now, and waits until all of it is there.
-    pub fn upload(&self, keys: &[impl AsRef<[u8]>]) -> Result<()> {
-        self.announce().and_then(|()| self.send(keys))
-    }
-
     /// Checks that the remote works, and leaves the description there.
     pub(crate) fn announce(&self) -> Result<()> {
         let engine = self.store.engine()?;
@@ -81,7 +76,7 @@ impl Namespace {
             .map_err(|fault| remote.link.error("upload to", fault))
     }
 
-    /// As `upload`, for a namespace that has been announced.
+    /// Sends a chain of an announced namespace to the remote, and waits until all of it is there.
     pub(crate) fn send(&self, keys: &[impl AsRef<[u8]>]) -> Result<()> {
         let (engine, ids) = (self.store.engine()?, call::ids(self.id, keys)?);
         let link = &required_remote(&engine)?.link;
@@ -96,8 +91,8 @@ impl Namespace {
 
     /// Queues a chain for the remote, if there is one: for blocks that were put `without_uploads`.
     pub fn upload_later(&self, keys: &[impl AsRef<[u8]>]) -> Result<()> {
-        if let Some(far) = &self.store.engine()?.far {
-            far.uploads.add(call::ids(self.id, keys)?.into(), false, None);
+        if let Some(remote) = &self.store.engine()?.remote {
+            remote.uploads.add(call::ids(self.id, keys)?.into(), false, None);
         }
         Ok(())
     }
@@ -138,8 +133,8 @@ impl Namespace {
         let engine = self.store.engine()?;
         let chain = self.chain(&engine, after, keys, Access::Write)?;
         let payload = Payload::new(&engine, self.id, keys, blocks, self.route)?;
-        let far = engine.far.as_ref().filter(|_| self.route.uploads);
-        let upload = far.map(|far| (far.uploads.clone(), chain.whole().into()));
+        let remote = engine.remote.as_ref().filter(|_| self.route.uploads);
+        let upload = remote.map(|remote| (remote.uploads.clone(), chain.whole().into()));
         // SAFETY: the caller vouches for the blocks.
         let transfer = unsafe { save::start(engine, chain, payload, self.dtype, caller_waits) }?;
         if let Some((uploads, ids)) = upload {
@@ -187,7 +182,7 @@ impl Namespace {
 
     /// Whether a lookup may have to wait for a remote.
     pub fn has_remote(&self) -> bool {
-        self.store.engine().is_ok_and(|engine| engine.far.is_some())
+        self.store.engine().is_ok_and(|engine| engine.remote.is_some())
     }
 
     /// The fastest tier that holds each key. A hint, which touches memory only.
@@ -199,7 +194,7 @@ impl Namespace {
     pub fn touch<K: AsRef<[u8]>>(&self, keys: &[K]) -> Result<()> {
         let engine = self.store.engine()?;
         let chain = self.chain(&engine, &[], keys, Access::Read)?;
-        engine.touch(&chain);
+        chain.touch(&engine);
         self.reuse(&engine, &chain);
         Ok(())
     }
@@ -234,9 +229,7 @@ impl Namespace {
     pub(crate) fn on_drives(&self, keys: &[impl AsRef<[u8]>]) -> Result<Vec<bool>> {
         let engine = self.store.engine()?;
         engine.refresh();
-        let is_listed =
-            |id| engine.drives.iter().any(|drive| drive.volume.ledger().view().get(id).is_some());
-        Ok(call::ids(self.id, keys)?.into_iter().map(is_listed).collect())
+        Ok(engine.on_drives(&call::ids(self.id, keys)?))
     }
 
     /// The room that these keys take in DRAM.
@@ -254,7 +247,7 @@ impl Namespace {
         engine.outbox.report_later(engine.flush());
         engine.tiers().iter().try_for_each(|tier| {
             let erased = tier.erase_where(&|entry| entry.id.tag() == self.id.tag());
-            erased.map(drop).map_err(Error::io("erase from", &engine.home))
+            erased.map_err(Error::io("erase from", &engine.home))
         })
     }
 
@@ -263,7 +256,7 @@ impl Namespace {
             engine.upload_reused(chain.whole());
         }
         if self.route.is_rationed {
-            engine.write_reused(chain);
+            engine.write_reused(chain.whole());
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use hashbrown::HashSet;
 
-use super::call::gpu_frames::CAPTURE_BYTES;
+use super::call::CAPTURE_BYTES;
 use super::call::{Chain, Payload};
 use super::engine::Engine;
 use super::engine::outbox::Receipt;
@@ -18,8 +18,9 @@ use crate::codec::Dtype;
 use crate::device::Gpu;
 use crate::record::Label;
 use crate::record::identity::Id;
+use crate::tier::Run;
 use crate::tier::Tier;
-use crate::tier::disk::{Run, run_bytes};
+use crate::tier::disk::run_bytes;
 use crate::tier::groups;
 use crate::tier::memory::Hbm;
 use crate::{Error, Result};
@@ -74,7 +75,7 @@ pub unsafe fn start(
     if caller_waits {
         save.check_fits()?;
     }
-    save.engine.touch(&save.chain);
+    save.chain.touch(&save.engine);
     let (stored, mut wanted): (Vec<_>, _) = save
         .holdings()
         .into_iter()
@@ -204,7 +205,8 @@ impl Save {
         };
         let inherited = ids_of(&group, Holding::Inherited);
         if !inherited.is_empty() {
-            let sound = load::check_on_drives(&self.engine, inherited.clone()).wait()?;
+            let sound =
+                load::check(&self.engine, inherited.clone(), load::drives(&self.engine)).wait()?;
             self.engine.rely_on(&inherited);
             let sound =
                 inherited.into_iter().zip(sound).filter_map(|(id, sound)| sound.then_some(id));

@@ -8,8 +8,8 @@ use crate::catalog::{Claim, Entry};
 use crate::io::Threads;
 use crate::sync::Instant;
 use crate::sync::channel::{Receiver, RecvTimeoutError};
-use crate::tier::Tier;
 use crate::tier::disk::Drive;
+use crate::tier::{Tier, names};
 
 const TICK: Duration = Duration::from_millis(50);
 const TIDY_EVERY: Duration = Duration::from_secs(5);
@@ -64,7 +64,7 @@ fn run(
             // So that no lookup has much to read. A drive that cannot be read fails its gets too.
             let _ = volume.ledger().catch_up();
             if expires {
-                report(&**volume, engine.erase_expired(&**volume));
+                volume.report(engine.erase_expired(&**volume));
             }
             if tidies {
                 engine.tidy(drive, sweep.is_due());
@@ -76,32 +76,22 @@ fn run(
     }
 }
 
-fn report<T>(tier: &dyn Tier, outcome: std::io::Result<T>) {
-    if let Err(error) = outcome {
-        tier.counters()
-            .failed(&format_args!("cannot tidy the {} tier: {error}", tier.kind().name()));
-    }
-}
-
 impl Engine {
     /// Keeps up with the logs, and obeys other processes' purges.
     fn tend_memory(&self, expires: bool, tidies: bool) {
         let purges: Vec<_> =
             self.tiers().iter().flat_map(|tier| tier.ledger().take_purges()).collect();
         for tier in self.memory_tiers() {
-            report(&*tier, tier.ledger().shorten_if_due());
+            tier.report(tier.ledger().shorten_if_due());
             for purge in &purges {
-                report(
-                    &*tier,
-                    tier.erase_where(&|entry| purge.covers(entry, self.system.now_ms())),
-                );
+                tier.report(tier.erase_where(&|entry| purge.covers(entry, self.system.now_ms())));
             }
             if expires {
-                report(&*tier, self.erase_expired(&*tier));
+                tier.report(self.erase_expired(&*tier));
             }
         }
         if let Some(dram) = self.dram.as_ref().filter(|_| tidies) {
-            report(&**dram, dram.collect());
+            dram.report(dram.collect());
         }
     }
 
@@ -110,10 +100,10 @@ impl Engine {
         let (volume, now_ms) = (&*drive.volume, self.system.now_ms());
         let is_old = |claim: &Claim| claim.born_ms.abs_diff(now_ms) > SUSPECT_CLAIM_MS;
         let suspect = volume.ledger().view().claims().any(is_old);
-        report(volume, if sweeps || suspect { volume.collect() } else { volume.trim() });
+        volume.report(if sweeps || suspect { volume.collect() } else { volume.trim() });
         // If it was emptied and has filled again, `rewarm purge` must still know it for a store.
         if !volume.ledger().view().entries().is_empty() {
-            report(volume, super::open::steps::mark(&**volume.directory()));
+            volume.report(names::mark_as_store(&**volume.directory()));
         }
     }
 
@@ -122,28 +112,5 @@ impl Engine {
             tier.ledger().view().entries().iter().any(|entry| entry.id.tag() == tag)
         };
         self.descriptions.restore(|tag| self.tiers().iter().any(|tier| holds(tier, tag)));
-    }
-
-    pub fn erase_expired(&self, tier: &dyn Tier) -> std::io::Result<Vec<Entry>> {
-        self.heed_holds();
-        let is_fresh = self.is_fresh();
-        tier.erase_where(&|entry| !is_fresh(entry))
-    }
-
-    /// Makes way for new values of keys whose old ones have expired.
-    pub fn erase_expired_among(&self, new: &[Entry]) {
-        if self.max_age.is_none() {
-            return;
-        }
-        let is_fresh = self.is_fresh();
-        let expired = |tier: &dyn Tier| -> Vec<Entry> {
-            let catalog = tier.ledger().view();
-            let old = new.iter().filter_map(|entry| catalog.get(entry.id));
-            old.filter(|entry| !is_fresh(entry)).copied().collect()
-        };
-        self.memory_tiers().iter().for_each(|tier| report(&**tier, tier.erase(&expired(&**tier))));
-        for drive in &self.drives {
-            drive.erase(expired(&*drive.volume));
-        }
     }
 }

@@ -4,6 +4,9 @@ use std::io::Result;
 
 use crate::io::Directory;
 
+/// The version of the files that this build writes, and the newest that it reads.
+pub const FORMAT_VERSION: u32 = 1;
+
 /// A kind of file, named by a number in fixed-width hexadecimal and a suffix.
 #[derive(Clone, Copy)]
 pub struct Kind {
@@ -46,4 +49,13 @@ impl Kind {
         numbers.sort_unstable();
         Ok(numbers)
     }
+}
+
+/// Makes a directory known as a store of this format.
+pub fn mark_as_store(directory: &dyn Directory) -> Result<()> {
+    let marker = FORMAT.name(FORMAT_VERSION);
+    if directory.read(&marker, 0).is_ok() {
+        return Ok(());
+    }
+    directory.publish_once(&marker, &mut |_| Ok(()))
 }

@@ -54,8 +54,8 @@ pub trait Backend: Send + Sync {
     fn write(&self, name: &str, parts: &[Bytes], replace: bool) -> Result<(), Fault>;
     /// Deletes those of `names` that exist.
     fn delete(&self, names: &[String]) -> Result<(), Fault>;
-    /// Deletes what writers that died left in a folder, if it is older than `age`.
-    fn remove_drafts(&self, _folder: &str, _age: Duration) {}
+    /// Deletes from a folder the drafts older than `age` of those names that are ours.
+    fn remove_drafts(&self, _folder: &str, _age: Duration, _is_ours: fn(&str) -> bool) {}
     /// Visits every object in a folder, at any depth.
     fn list(&self, folder: &str, visit: &mut dyn FnMut(Object)) -> Result<(), Fault>;
 }

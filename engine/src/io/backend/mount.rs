@@ -90,14 +90,12 @@ impl Backend for Mount {
     }
 
     /// A file is written as `NAME#1`, which listings leave out.
-    fn remove_drafts(&self, folder: &str, age: Duration) {
+    fn remove_drafts(&self, folder: &str, age: Duration, is_ours: fn(&str) -> bool) {
         let is_draft = |path: &PathBuf| {
-            let (name, number) = path.file_name()?.to_str()?.rsplit_once('#')?;
-            let is_ours =
-                [".pack", ".route", "namespace.json"].iter().any(|end| name.ends_with(end));
+            let (name, number) = path.strip_prefix(&self.root).ok()?.to_str()?.rsplit_once('#')?;
             let is_old =
                 path.metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default() >= age;
-            Some(is_ours && is_old && number.parse::<u32>().is_ok())
+            Some(is_ours(name) && is_old && number.parse::<u32>().is_ok())
         };
         let folders =
             children(&self.root).filter(|path| folder.is_empty() || path.ends_with(folder));

@@ -16,7 +16,8 @@ use tokio::runtime::Runtime;
 use url::Url;
 
 use super::{Backend, Fault, Object, cloud};
-use crate::{Error, Result, machine};
+use crate::io::machine;
+use crate::{Error, Result};
 
 /// For a whole upload, a page of a listing, or a batch of deletions.
 const LONG_PATIENCE: Duration = Duration::from_secs(120);

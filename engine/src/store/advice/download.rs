@@ -7,7 +7,7 @@ use crate::sync::Instant;
 /// A download is judged once its bytes have flowed for this long, or a third of the allowance.
 const TRIAL_SECONDS: f64 = 0.05;
 
-pub struct Fetch {
+pub struct Download {
     pub transfers: Vec<Transfer>,
     known_bytes_per_second: Option<f64>,
     start: Mark,
@@ -21,7 +21,7 @@ struct Mark(Instant, u64);
 
 impl Mark {
     fn now(engine: &Engine) -> Self {
-        let arrived_bytes = engine.far.as_ref().map(|far| far.remote.link.backend.arrived_bytes());
+        let arrived_bytes = engine.remote_tier().map(|remote| remote.link.backend.arrived_bytes());
         Self(Instant::now(), arrived_bytes.unwrap_or(0))
     }
 
@@ -35,7 +35,7 @@ impl Mark {
     }
 }
 
-impl Fetch {
+impl Download {
     pub fn new(engine: &Engine, known_bytes_per_second: Option<f64>) -> Self {
         Self { transfers: Vec::new(), known_bytes_per_second, start: Mark::now(engine), flow: None }
     }

@@ -93,7 +93,7 @@ impl Shared {
         match tier {
             TierKind::Disk => self.state.lock().disk.bytes_per_second(Instant::now()),
             TierKind::Remote => {
-                engine.far.as_ref().and_then(|far| far.pace.bytes_per_second(&far.remote))
+                engine.remote.as_ref().and_then(|remote| remote.pace.bytes_per_second(&remote.tier))
             }
             TierKind::Hbm | TierKind::Dram => None,
         }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::choice::{self, Lane, Prefill, Reach, Shape};
-use super::download::Fetch;
+use super::download::Download;
 use super::sought::Sought;
 use super::{Advice, GRACE_SECONDS, Queued, RISK, Shared};
 use crate::TierKind;
 use crate::record::identity::Id;
 use crate::store::Transfer;
 use crate::store::engine::Engine;
-use crate::store::engine::remote::LOOKUP_PATIENCE;
+use crate::store::lookup::LOOKUP_PATIENCE;
 use crate::sync::{Instant, Mutex};
 
 type Chain = (Shape, Vec<Id>);
@@ -30,7 +30,7 @@ pub struct Course {
     /// The tokens that the caller has without a load.
     pub computed: usize,
     pub lookups: usize,
-    pub fetch: Option<Fetch>,
+    pub fetch: Option<Download>,
     pub prefetches: Vec<Transfer>,
     pub first_asked_at: Option<Instant>,
     pub told_to_wait_at: Option<Instant>,
@@ -77,10 +77,10 @@ impl Request {
 
     /// Asks for `chains`, and once all are answered, for `later`.
     fn ask(self: &Arc<Self>, engine: &Arc<Engine>, chains: Vec<Chain>, later: Arc<[Chain]>) {
-        let Some(far) = &engine.far else { return };
+        let Some(remote) = &engine.remote else { return };
         for (shape, ids) in chains {
             let (request, engine, later) = (Arc::downgrade(self), engine.clone(), later.clone());
-            far.seekers.spawn(move || {
+            remote.seekers.spawn(move || {
                 let Some(request) = request.upgrade() else { return };
                 request.sought.discover(&engine, shape, &ids);
                 let mut course = request.course.lock();
@@ -183,7 +183,7 @@ impl Request {
         bytes_per_second: Option<f64>,
     ) {
         let (mut fetch, tokens) =
-            (Fetch::new(engine, bytes_per_second), course.computed..to.tokens);
+            (Download::new(engine, bytes_per_second), course.computed..to.tokens);
         let started = self.sought.lift(engine, tokens, TierKind::Remote);
         let fetches = started.iter().map(|(transfer, bytes)| (transfer.0.clone(), *bytes));
         self.queue(|queued| queued.fetches = fetches.collect());

@@ -147,8 +147,8 @@ impl Restore {
         // What a load that was cut short has missed is from its slowest tier.
         let missed_bytes = (1.0 - share) * (memory_bytes + disk_bytes + remote_bytes) as f64;
         let got = |bytes: u64| (bytes as f64 - missed_bytes).max(0.0);
-        if let Some(far) = engine.far.as_ref().filter(|_| remote_bytes > 0) {
-            far.pace.look(&far.remote).meter.add(got(remote_bytes), start, end);
+        if let Some(remote) = engine.remote.as_ref().filter(|_| remote_bytes > 0) {
+            remote.pace.look(&remote.tier).meter.add(got(remote_bytes), start, end);
         } else if disk_bytes > memory_bytes || (disk_bytes > 0 && share < 1.0) {
             request.shared.state.lock().disk.add(got(disk_bytes), start, end);
         }

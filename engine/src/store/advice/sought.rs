@@ -12,7 +12,7 @@ use crate::record::identity::Id;
 use crate::store::Transfer;
 use crate::store::call::{self, Chain};
 use crate::store::engine::Engine;
-use crate::store::load::{self, Goal, Load, Source};
+use crate::store::load::{self, Source};
 use crate::store::transfer::OnStall;
 use crate::sync::Mutex;
 use crate::{Error, Result, TierKind};
@@ -28,8 +28,9 @@ pub struct Sought {
 fn places(engine: &Engine, ids: &[Id]) -> Vec<Place> {
     let tiers = engine.locate(ids);
     let mut sizes = engine.stored_bytes(ids);
-    if let Some(far) = engine.far.as_ref().filter(|_| tiers.contains(&Some(TierKind::Remote))) {
-        for (size, slot) in sizes.iter_mut().zip(far.remote.slots(ids, engine.is_fresh())) {
+    if let Some(remote) = engine.remote.as_ref().filter(|_| tiers.contains(&Some(TierKind::Remote)))
+    {
+        for (size, slot) in sizes.iter_mut().zip(remote.tier.slots(ids, engine.is_fresh())) {
             *size = size.or(slot.map(|slot| slot.entry().bytes as usize));
         }
     }
@@ -64,14 +65,14 @@ impl Sought {
 
     /// Asks the remote for one chain. A window is of use only where the whole chains reach.
     pub fn discover(&self, engine: &Engine, shape: Shape, ids: &[Id]) {
-        let Some(far) = engine.working_remote() else { return };
-        let Some(window) = shape.window_blocks else { return engine.discover(far, ids, false) };
+        let Some(remote) = engine.working_remote() else { return };
+        let Some(window) = shape.window_blocks else { return engine.discover(remote, ids, false) };
         let reach = |(shape, ids): &(Shape, Vec<Id>)| {
             engine.locate(ids).iter().take_while(|tier| tier.is_some()).count() * shape.block_tokens
         };
         let whole = self.chains.iter().filter(|(shape, _)| shape.window_blocks.is_none());
         let tokens = whole.map(reach).fold(self.tokens, usize::min);
-        engine.discover_window(far, &ids[..tokens / shape.block_tokens], window, false);
+        engine.discover_window(remote, &ids[..tokens / shape.block_tokens], window, false);
     }
 
     pub fn reaches(&self, engine: &Engine, computed: usize) -> Vec<Reach> {
@@ -92,18 +93,15 @@ impl Sought {
             let own = &ids[blocks.clone()];
             let places = places(engine, own);
             let bytes = |at: usize| places[at].filter(|(tier, _)| *tier == from).map(|it| it.1);
-            let (wanted, others): (Vec<_>, Vec<_>) =
-                (0..own.len()).partition(|&at| bytes(at).is_some());
+            let wanted: Vec<_> = (0..own.len()).filter(|&at| bytes(at).is_some()).collect();
             let total_bytes: u64 = wanted.iter().filter_map(|&at| bytes(at)).sum();
             let mean_bytes = total_bytes.checked_div(wanted.len() as u64)?;
             self.lifted.lock().extend(wanted.iter().map(|&at| (own[at], from)));
             let chain = Chain::new(engine, ids[..blocks.end].to_vec(), blocks.start, Access::Move);
             let sources =
                 if from == TierKind::Remote { vec![Source::Remote] } else { load::drives(engine) };
-            let load = Load::new(engine.clone(), chain, Goal::Prefetch, sources, OnStall::Miss);
-            load.progress.settle(others, false);
-            load.seek(0, wanted, false);
-            Some((Transfer(load.progress.clone()), mean_bytes))
+            let progress = load::lift(engine.clone(), chain, sources, |at| bytes(at).is_some());
+            Some((Transfer(progress), mean_bytes))
         };
         self.chains.iter().filter_map(lift).collect()
     }

@@ -5,15 +5,11 @@ use crate::catalog::Entry;
 use crate::io::Buffer;
 use crate::record::Head;
 use crate::record::identity::Id;
-use crate::tier::disk::Run;
+use crate::tier::Run;
 use crate::tier::{Tier, total_bytes};
 use crate::{Error, Result};
 
 impl Engine {
-    pub fn buffer(&self, bytes: usize) -> Result<Buffer> {
-        self.staging.take(bytes).map_err(Error::io("map a buffer for", &self.home))
-    }
-
     /// A run of those of `ids` that are sound in DRAM, if any is.
     pub fn copy_from_dram(&self, ids: &[Id]) -> Option<Run> {
         let dram = self.dram.as_ref().filter(|_| !ids.is_empty())?;

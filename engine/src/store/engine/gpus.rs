@@ -4,9 +4,9 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Once, Weak};
 
+use super::direct_reads::DirectReads;
 use crate::device::{Fence, Gpu, PIN_SLICE_BYTES, Pinned};
 use crate::io::{Staging, System, Threads};
-use crate::store::load::gpu_direct::DirectReads;
 use crate::sync::{Mutex, RwLock};
 use crate::tier::memory::{Dram, Hbm};
 use crate::{Error, Result, Span};

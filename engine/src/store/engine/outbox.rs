@@ -12,7 +12,8 @@ use crate::catalog::Entry;
 use crate::io::{Allowance, Permit};
 use crate::record::identity::Id;
 use crate::sync::{Mutex, RwLock};
-use crate::tier::disk::{Drive, Run};
+use crate::tier::Run;
+use crate::tier::disk::Drive;
 use crate::tier::{Counter, Tier};
 use crate::{Error, Result};
 

@@ -3,7 +3,6 @@
 use super::Engine;
 use crate::policy::Ration;
 use crate::record::identity::Id;
-use crate::store::call::Chain;
 use crate::tier::disk::run_bytes;
 use crate::tier::{Counter, Tier, groups};
 use crate::{DailyWrites, io};
@@ -41,24 +40,13 @@ impl Engine {
         Some(Ration::new(worn_bytes, daily_bytes))
     }
 
-    /// Those of `ids` that no drive has or is about to have.
-    pub fn unwritten(&self, ids: &[Id]) -> Vec<Id> {
-        let mut ids = ids.to_vec();
-        ids.retain(|&id| self.outbox.get(id).is_none());
-        for drive in &self.drives {
-            let catalog = drive.volume.ledger().view();
-            ids.retain(|&id| catalog.get(id).is_none());
-        }
-        ids
-    }
-
     /// Sends on from DRAM the blocks that were kept off the drives, now that they are reused.
-    pub fn write_reused(&self, chain: &Chain) {
+    pub fn write_reused(&self, chain: &[Id]) {
         let may_lack = |ration: &Ration| ration.is_tight() || self.write_budget.skipped.get() > 0;
         let (Some(mut ration), Some(dram)) = (self.ration().filter(may_lack), &self.dram) else {
             return;
         };
-        let ids = self.unwritten(chain.whole());
+        let ids = self.unwritten(chain);
         let catalog = dram.ledger().view();
         let held = ids.into_iter().map_while(|id| Some((id, catalog.get(id)?.bytes as usize)));
         let taken: Vec<_> = held.take_while(|&(_, bytes)| ration.take(bytes, true)).collect();

@@ -9,10 +9,11 @@ use crate::catalog::{Entry, Standing};
 use crate::device::Place;
 use crate::policy::Usage;
 use crate::record::Head;
+use crate::store::call::CAPTURE_BYTES;
 use crate::store::call::Payload;
-use crate::store::call::gpu_frames::CAPTURE_BYTES;
+use crate::tier::Run;
 use crate::tier::Tier;
-use crate::tier::disk::{Pages, Run};
+use crate::tier::disk::Pages;
 use crate::tier::groups;
 use crate::tier::memory::{Dram, Hbm};
 use crate::{Error, Result, Span};
@@ -189,7 +190,7 @@ impl Load {
     fn count(&self, batch: &Batch, sound: &[(usize, Entry)]) -> Vec<bool> {
         let (source, engine) = (&self.sources[batch.source], &self.engine);
         let counters = match source {
-            Source::Remote => engine.far.as_ref().map(|far| &far.remote.link.counters),
+            Source::Remote => engine.remote_tier().map(|remote| &remote.link.counters),
             Source::Outbox => engine.drives.first().map(|drive| drive.volume.counters()),
             _ => source.tier(engine).map(Tier::counters),
         };
@@ -227,7 +228,7 @@ impl Load {
                 .retain(|_| matches!(self.goal, Goal::Prefetch) || repeated.next() == Some(&true));
             self.engine.dram.as_ref().inspect(|dram| _ = dram.insert(&entries, buffer));
         } else if let (Memory::Dram(_), Some(hbm)) = (memory, hbm) {
-            for group in groups(entries.collect(), CAPTURE_BYTES, |entry| entry.bytes as usize) {
+            for group in groups(entries.collect(), CAPTURE_BYTES, Entry::size_bytes) {
                 let (engine, hbm) = (self.engine.clone(), hbm.clone());
                 self.engine.savers.spawn(move || {
                     let ids: Vec<_> = group.iter().map(|entry| entry.id).collect();

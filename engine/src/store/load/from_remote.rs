@@ -9,10 +9,10 @@ use crate::catalog::Entry;
 use crate::io::backend::Fault;
 use crate::io::{Access, File};
 use crate::record::Head;
-use crate::store::engine::remote::Far;
-use crate::store::open::FORMAT_VERSION;
+use crate::store::engine::remote::RemoteAccess;
 use crate::sync::{self, Instant};
-use crate::tier::disk::{Found, Run};
+use crate::tier::Run;
+use crate::tier::disk::Found;
 use crate::tier::remote::{Pack, pack_name};
 use crate::tier::{TierKind, names};
 
@@ -31,23 +31,23 @@ struct Piece {
 
 impl Load {
     /// Looks for `indexes` on the remote, which is the source `source`.
-    pub fn fetch(self: &Arc<Self>, far: &Far, source: usize, indexes: Vec<usize>) {
+    pub fn fetch(self: &Arc<Self>, remote: &RemoteAccess, source: usize, indexes: Vec<usize>) {
         let load = self.clone();
-        far.seekers.spawn(move || {
+        remote.seekers.spawn(move || {
             match load.engine.working_remote().filter(|_| load.is_wanted()) {
-                Some(far) => load.plan(far, source, indexes),
+                Some(remote) => load.plan(remote, source, indexes),
                 None => load.seek(source + 1, indexes, false),
             }
         });
     }
 
-    fn plan(self: &Arc<Self>, far: &Far, source: usize, indexes: Vec<usize>) {
+    fn plan(self: &Arc<Self>, remote: &RemoteAccess, source: usize, indexes: Vec<usize>) {
         let (whole, own) = (self.chain.whole(), self.chain.ids().len());
-        self.engine.discover(far, whole, true);
+        self.engine.discover(remote, whole, true);
         if self.engine.locate(&whole[..whole.len() - own]).contains(&None) {
-            self.engine.discover_window(far, whole, own, true);
+            self.engine.discover_window(remote, whole, own, true);
         }
-        let slots = far.remote.slots(self.chain.ids(), self.engine.is_fresh());
+        let slots = remote.tier.slots(self.chain.ids(), self.engine.is_fresh());
         let (mut pieces, mut absent) = (Vec::<Piece>::new(), Vec::new());
         for index in indexes {
             let Some(slot) = &slots[index] else {
@@ -73,7 +73,7 @@ impl Load {
         }
         for piece in pieces {
             let load = self.clone();
-            far.fetchers.spawn(move || load.download(source, piece));
+            remote.fetchers.spawn(move || load.download(source, piece));
         }
         // Another process may have fetched them meanwhile, which made the walk end early.
         let absent = self.take_arrived(absent);
@@ -103,7 +103,7 @@ impl Load {
         if first.is_some_and(|drive| drive.volume.is_stuck(self.engine.read_patience)) {
             return None;
         }
-        let marker = names::FORMAT.name(FORMAT_VERSION);
+        let marker = names::FORMAT.name(names::FORMAT_VERSION);
         let file = self.engine.directories[0].open(&marker, Access::Append).ok()?;
         let (byte, start) = ((piece.pack.first().bits() >> 2) + piece.number, Instant::now());
         while !file.try_lock_byte(byte).ok()? && start.elapsed() < TURN_PATIENCE {
@@ -137,7 +137,7 @@ impl Load {
 
     /// The sound records of a piece, moved together, and which key each is.
     fn read_piece(&self, piece: &Piece) -> Option<(Arc<Run>, Found)> {
-        let Far { remote, pace, .. } = self.engine.far.as_ref()?;
+        let RemoteAccess { tier: remote, pace, .. } = self.engine.remote.as_ref()?;
         let start = piece.found.first()?.1.address;
         let bytes = (piece.found.last()?.1.range().end - start) as usize;
         let mut buffer = self.engine.buffer(bytes).ok()?;

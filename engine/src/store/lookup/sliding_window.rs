@@ -5,7 +5,7 @@
 
 use crate::record::identity::Id;
 use crate::store::engine::Engine;
-use crate::store::engine::remote::Far;
+use crate::store::engine::remote::RemoteAccess;
 use crate::sync;
 
 /// How far before a chain's end an earlier prompt's window is still found.
@@ -15,7 +15,13 @@ const PROBES_AT_ONCE: usize = 32;
 
 impl Engine {
     /// Learns of the last `window` keys in a row that the remote has of a chain.
-    pub fn discover_window(&self, far: &Far, ids: &[Id], window: usize, trusts_absence: bool) {
+    pub fn discover_window(
+        &self,
+        remote: &RemoteAccess,
+        ids: &[Id],
+        window: usize,
+        trusts_absence: bool,
+    ) {
         let last_start = ids.len().saturating_sub(window);
         let furthest = last_start.saturating_sub((window + REACH_BLOCKS).min(MOST_PROBES));
         let is_whole_from = |start: usize| {
@@ -32,9 +38,9 @@ impl Engine {
         let (mut starts, mut from) = (vec![0, last_start], last_start);
         starts.dedup();
         loop {
-            let discover = |at: usize| self.discover(far, &ids[starts[at]..], trusts_absence);
+            let discover = |at: usize| self.discover(remote, &ids[starts[at]..], trusts_absence);
             sync::side_by_side(starts.len(), discover);
-            if from == furthest || is_whole_from(from) || !far.remote.link.is_up() {
+            if from == furthest || is_whole_from(from) || !remote.tier.link.is_up() {
                 return;
             }
             let next = from.saturating_sub(PROBES_AT_ONCE).max(furthest);

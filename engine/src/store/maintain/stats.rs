@@ -118,16 +118,16 @@ impl Store {
             sum.count(tier.counters());
         }
         stats.hits = stats.hbm.hits + stats.dram.hits + stats.disk.hits;
-        if let Some(far) = &engine.far {
-            let (link, mut traffic) = (&far.remote.link, TierStats::default());
+        if let Some(remote) = &engine.remote {
+            let (link, mut traffic) = (&remote.tier.link, TierStats::default());
             traffic.count(&link.counters);
             stats.hits += traffic.hits;
             stats.remote = Some(RemoteStats {
                 url: link.name.clone(),
                 problem: link.problem(),
                 requests: link.requests.get(),
-                unsent_chains: far.uploads.unsent().len() as u64,
-                dropped_chains: far.uploads.dropped.get(),
+                unsent_chains: remote.uploads.unsent().len() as u64,
+                dropped_chains: remote.uploads.dropped.get(),
                 traffic,
             });
         }
@@ -137,7 +137,7 @@ impl Store {
     /// Asks the remote whether it works. The error names a wrong key, bucket, region or endpoint.
     pub fn check_remote(&self) -> Result<()> {
         let engine = self.engine()?;
-        let Some(link) = engine.far.as_ref().map(|far| &far.remote.link) else { return Ok(()) };
+        let Some(link) = engine.remote_tier().map(|remote| &remote.link) else { return Ok(()) };
         link.check().map_err(|fault| link.error("use", fault))
     }
 }

@@ -6,20 +6,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::steps::Opener;
-use super::engine::Engine;
 use super::engine::descriptions::Descriptions;
 use super::engine::gpus::Gpus;
 use super::engine::outbox::Outbox;
-use super::engine::remote::Far;
+use super::engine::remote::RemoteAccess;
 use super::engine::workers::Workers;
 use super::engine::write_budget::WriteBudget;
+use super::engine::{Engine, open_patience};
 use crate::io::{Os, Staging, System, Threads};
 use crate::tier::disk::Drive;
 use crate::tier::remote::Remote;
 use crate::{Error, Result, Settings};
-
-/// The version of the files that this build writes, and the newest that it reads.
-pub const FORMAT_VERSION: u32 = 1;
 
 /// What a store runs on. Tests replace parts of it.
 #[derive(Clone)]
@@ -40,11 +37,6 @@ impl Default for Environment {
     }
 }
 
-/// How long each step of an open may take. Some make files durable, which a busy disk is slow at.
-pub fn patience(write_patience: Duration) -> Duration {
-    write_patience.max(Duration::from_secs(10))
-}
-
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Purpose {
     /// To put and get: the store is made if missing, and brought within this opener's budgets.
@@ -60,7 +52,8 @@ pub fn engine(
     threads: &Threads,
 ) -> Result<Engine> {
     let Environment { system, read_patience, write_patience } = environment;
-    let opener = Opener { system: system.clone(), purpose, patience: patience(write_patience) };
+    let opener =
+        Opener { system: system.clone(), purpose, patience: open_patience(write_patience) };
     let directories = match opener.directories(&settings.dirs) {
         // A job that tends the remote has no store of its own.
         Err(Error::Io { cause, .. })
@@ -93,16 +86,16 @@ pub fn engine(
     let dram = dram.transpose()?.flatten();
     let workers =
         |role| Workers::start(role, threads).map_err(Error::io("start threads for", &home));
-    let far = |url| {
-        let remote = Remote::new(url, FORMAT_VERSION, settings.max_age, &*system)?;
+    let remote = |url| {
+        let remote = Remote::new(url, settings.max_age, &*system)?;
         // A remote that does not work is logged now, and passed over until it does.
         let _ = (purpose == Purpose::Use).then(|| remote.link.check());
-        Far::start(remote, threads).map_err(Error::io("start threads for", &home))
+        RemoteAccess::start(remote, threads).map_err(Error::io("start threads for", &home))
     };
     let hbm_bytes = settings.hbm.filter(|&bytes| bytes > 0 && purpose == Purpose::Use);
     Ok(Engine {
         gpus: Gpus::new(hbm_bytes, staging.clone(), dram.clone(), system.clone(), threads.clone())?,
-        far: settings.remote.as_deref().map(far).transpose()?,
+        remote: settings.remote.as_deref().map(remote).transpose()?,
         outbox: Outbox::new(staging.span().bytes / 2),
         descriptions: Descriptions::new(directories.clone()),
         loaders: workers("load")?,

@@ -5,10 +5,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{FORMAT_VERSION, Purpose};
+use super::Purpose;
 use crate::io::{Directory, Errand, Room, System};
 use crate::tier::disk::Volume;
 use crate::tier::memory::Dram;
+use crate::tier::names::FORMAT_VERSION;
 use crate::tier::{Tier, names};
 use crate::{Error, Result, Settings, machine};
 
@@ -44,7 +45,8 @@ impl Opener {
         }
         self.on_each(found.into_iter().map(|directory| {
             (directory.path().into(), move || {
-                mark(&*directory).map_err(Error::io("write to", directory.path()))?;
+                names::mark_as_store(&*directory)
+                    .map_err(Error::io("write to", directory.path()))?;
                 Ok(directory)
             })
         }))
@@ -186,13 +188,4 @@ fn checked_directory(
         }
         _ => Ok(directory),
     }
-}
-
-/// Makes a directory known as a store of this format.
-pub fn mark(directory: &dyn Directory) -> std::io::Result<()> {
-    let marker = names::FORMAT.name(FORMAT_VERSION);
-    if directory.read(&marker, 0).is_ok() {
-        return Ok(());
-    }
-    directory.publish_once(&marker, &mut |_| Ok(()))
 }

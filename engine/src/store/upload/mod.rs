@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::engine::Engine;
+use super::engine::remote::RemoteAccess;
 use super::engine::upload_queue::{Unsent, Uploads};
 use super::load;
 use crate::io::backend::Fault;
@@ -27,7 +28,7 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 const WATCH_EVERY: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
-struct Memory {
+struct Learned {
     denied_at: Option<Instant>,
     described: BTreeSet<Tag>,
 }
@@ -36,15 +37,15 @@ struct Uploader {
     engine: Weak<Engine>,
     remote: Arc<Remote>,
     uploads: Arc<Uploads>,
-    memory: Mutex<Memory>,
+    learned: Mutex<Learned>,
 }
 
 /// Starts the uploaders, the spool, and the check that ends an outage.
 pub fn start(engine: &Arc<Engine>, threads: &Threads) -> std::io::Result<()> {
-    let Some(far) = &engine.far else { return Ok(()) };
-    let (remote, uploads, weak) = (far.remote.clone(), far.uploads.clone(), Arc::downgrade(engine));
+    let Some(RemoteAccess { tier, uploads, .. }) = &engine.remote else { return Ok(()) };
+    let (remote, uploads, weak) = (tier.clone(), uploads.clone(), Arc::downgrade(engine));
     spool::start(engine, &uploads, threads)?;
-    let uploader = Arc::new(Uploader { engine: weak, remote, uploads, memory: Mutex::default() });
+    let uploader = Arc::new(Uploader { engine: weak, remote, uploads, learned: Mutex::default() });
     for _ in 0..sync::pool_size(UPLOAD_THREADS) {
         let uploader = uploader.clone();
         threads.spawn("upload", move || uploader.run())?;
@@ -64,7 +65,7 @@ impl Uploader {
         while let Some(job) = self.uploads.next(|| self.remote.link.is_up()) {
             let Some(engine) = self.engine.upgrade() else { return };
             let is_denied =
-                self.memory.lock().denied_at.is_some_and(|at| at.elapsed() < READ_ONLY_FOR);
+                self.learned.lock().denied_at.is_some_and(|at| at.elapsed() < READ_ONLY_FOR);
             let outcome = if is_denied { Ok(()) } else { engine.upload(&job.ids) };
             let outcome = outcome.and_then(|()| {
                 if is_denied { Ok(()) } else { self.describe(&engine, job.ids[0].tag()) }
@@ -73,7 +74,7 @@ impl Uploader {
             match outcome {
                 Ok(()) | Err(Fault::Absent | Fault::Exists) => self.uploads.finish(job, None),
                 Err(Fault::Denied(why)) => {
-                    if self.memory.lock().denied_at.replace(Instant::now()).is_none() {
+                    if self.learned.lock().denied_at.replace(Instant::now()).is_none() {
                         tracing::warn!("{} is used read-only: {why}", self.remote.link.name);
                     }
                     self.uploads.finish(job, None);
@@ -89,7 +90,7 @@ impl Uploader {
     }
 
     fn describe(&self, engine: &Engine, tag: Tag) -> Result<(), Fault> {
-        let is_new = self.memory.lock().described.insert(tag);
+        let is_new = self.learned.lock().described.insert(tag);
         is_new
             .then(|| engine.descriptions.text(tag))
             .flatten()
@@ -98,10 +99,19 @@ impl Uploader {
 }
 
 impl Engine {
+    /// Puts first in line for the remote that start of a chain which is on this host alone.
+    pub fn upload_reused(&self, ids: &[Id]) {
+        let Some(remote) = &self.remote else { return };
+        let ids = &ids[..self.locate(ids).iter().take_while(|tier| tier.is_some()).count()];
+        if remote.tier.slots(ids, self.is_fresh()).iter().any(Option::is_none) {
+            remote.uploads.add(ids.into(), true, None);
+        }
+    }
+
     /// Sends the part of a chain that is on this host and not on the remote.
     pub fn upload(self: &Arc<Self>, ids: &[Id]) -> Result<(), Fault> {
-        let Some(far) = &self.far else { return Ok(()) };
-        let (remote, is_fresh, mut old_packs) = (&far.remote, self.is_fresh(), None);
+        let Some(RemoteAccess { tier: remote, uploads, .. }) = &self.remote else { return Ok(()) };
+        let (is_fresh, mut old_packs) = (self.is_fresh(), None);
         for _ in 0..MAX_ROUNDS {
             let sizes = self.stored_bytes(ids);
             let walk = Walk {
@@ -119,14 +129,14 @@ impl Engine {
             let wanted = (end..ids.len()).filter(|&at| slots[at].is_none());
             let cuts = cut(wanted.filter_map(|at| Some((at, sizes[at]?))));
             let packs = in_parallel(STREAMS, &cuts, |(range, bytes)| {
-                let _permit = far.uploads.window.take(*bytes, self.write_patience);
+                let _permit = uploads.window.take(*bytes, self.write_patience);
                 self.send_pack(remote, &ids[range.clone()])
             })?;
             // Past another node's pack, readers will not ask for ours: the next round finds out.
             let unreachable = packs.iter().skip_while(|pack| pack.is_some()).flatten();
             unreachable.for_each(|pack| remote.known.lock().forget(pack));
         }
-        far.uploads.give_up();
+        uploads.give_up();
         Ok(())
     }
 
@@ -142,15 +152,15 @@ impl Engine {
 
     /// Waits until the remote has all that was put, as far as this host still holds it.
     pub fn flush_remote(&self, patience: Duration) -> Result<()> {
-        let Some(far) = &self.far else {
+        let Some(remote) = &self.remote else {
             return Ok(());
         };
-        let link = &far.remote.link;
-        if !link.is_up() && !far.uploads.unsent().is_empty() {
+        let link = &remote.tier.link;
+        if !link.is_up() && !remote.uploads.unsent().is_empty() {
             link.check().map_err(|fault| link.error("upload to", fault))?;
         }
         let progress = || link.requests.get() + link.counters.written_bytes.get();
-        far.uploads.wait(patience, progress, || link.problem()).map_err(|unsent| match unsent {
+        remote.uploads.wait(patience, progress, || link.problem()).map_err(|unsent| match unsent {
             Unsent::Failed(why) => link.error("upload to", Fault::Failed(why)),
             Unsent::Stalled => Error::Timeout(patience),
         })

@@ -11,9 +11,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use crate::io::{Access, Directory, File, Threads};
 use crate::record::identity::Id;
-use crate::store::engine::Engine;
 use crate::store::engine::upload_queue::Uploads;
-use crate::store::open;
+use crate::store::engine::{Engine, open_patience};
 use crate::sync::Instant;
 use crate::sync::channel::{self, Receiver, RecvTimeoutError};
 use crate::tier::names::UPLOADS;
@@ -47,7 +46,7 @@ pub fn start(engine: &Engine, uploads: &Arc<Uploads>, threads: &Threads) -> Resu
         spool.run(&chains);
     })?;
     // The first flush covers what was adopted, unless the disk is hung.
-    let _ = adopted.recv_timeout(open::patience(engine.write_patience));
+    let _ = adopted.recv_timeout(open_patience(engine.write_patience));
     Ok(())
 }
 

@@ -15,31 +15,12 @@ use crate::io::{Buffer, Direction, File, Operation, PAGE_BYTES, Queue};
 use crate::policy::Usage;
 use crate::record::identity::Id;
 use crate::sync::channel::{Receiver, Sender};
-use crate::tier::{Tier, total_bytes};
+use crate::tier::{Run, Tier, total_bytes};
 
 /// Enough to keep a drive busy.
 const WINDOW_BYTES: u64 = 64 << 20;
 const MAX_SEGMENT_BYTES: u64 = 1 << 30;
 const SEGMENTS_PER_BUDGET: u64 = 16;
-
-/// Records back to back from the start of a buffer. Each entry's address is its offset.
-pub struct Run {
-    pub buffer: Buffer,
-    pub entries: Vec<Entry>,
-}
-
-impl Run {
-    /// A run of the records that lie back to back in `buffer`, with the sizes of `entries`.
-    pub fn packed(mut buffer: Buffer, mut entries: Vec<Entry>) -> Self {
-        let mut at = 0;
-        for entry in &mut entries {
-            entry.address = at;
-            at += u64::from(entry.bytes);
-        }
-        buffer.truncate(at as usize);
-        Self { buffer, entries }
-    }
-}
 
 /// Told that a run is listed, or was refused as worth less than all that the drive holds.
 pub type Written = Box<dyn FnOnce(Result<()>) + Send>;
@@ -143,10 +124,7 @@ impl Writer {
 
     fn touch(&self, uses: Touches) {
         let ledger = self.volume.ledger();
-        let catalog = ledger.view();
-        let heeded = uses.into_iter().filter(|&(id, usage)| catalog.heeds(id, usage));
-        let events: Vec<_> = heeded.map(|(id, usage)| Event::Touch { id, usage }).collect();
-        drop(catalog);
+        let events = ledger.view().touches(uses.into_iter());
         // A drive that cannot log a use fails its writes too, and they say so.
         let _ = ledger.commit(&events);
     }

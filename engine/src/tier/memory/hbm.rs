@@ -16,16 +16,16 @@ use crate::tier::TierKind;
 use crate::{Error, Result, Span};
 
 /// The HBM tier of one GPU.
-pub type Hbm = MemoryTier<OnGpu>;
+pub type Hbm = MemoryTier<GpuMemory>;
 
-pub struct OnGpu {
+pub struct GpuMemory {
     gpu: Arc<Gpu>,
     memory: DeviceMemory,
     /// The head of each record, by address, so that a read need not fetch it from the GPU.
     heads: RwLock<BTreeMap<u64, Arc<Head>>>,
 }
 
-impl OnGpu {
+impl GpuMemory {
     fn address(&self, offset: u64) -> usize {
         self.memory.span().address + offset as usize
     }
@@ -35,7 +35,7 @@ impl OnGpu {
     }
 }
 
-impl Medium for OnGpu {
+impl Medium for GpuMemory {
     const KIND: TierKind = TierKind::Hbm;
 
     fn write(&self, records: &[(u64, &[u8])]) -> Result<()> {
@@ -62,7 +62,7 @@ impl Medium for OnGpu {
 impl Hbm {
     pub fn open(gpu: &Arc<Gpu>, budget_bytes: u64, system: Arc<dyn System>) -> Result<Self> {
         let memory = gpu.allocate(budget_bytes as usize)?;
-        let medium = OnGpu { gpu: gpu.clone(), memory, heads: RwLock::default() };
+        let medium = GpuMemory { gpu: gpu.clone(), memory, heads: RwLock::default() };
         Mapping::private(MemoryLog::bytes(log_slots(budget_bytes)))
             .and_then(|log| Self::over(medium, (Arc::new(log), 0), budget_bytes, system))
             .map_err(|error| Error::Device(format!("cannot index the HBM tier: {error}")))

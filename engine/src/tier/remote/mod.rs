@@ -26,6 +26,7 @@ use crate::io::System;
 use crate::io::backend::{self, Fault};
 use crate::record::identity::{Id, Tag};
 use crate::sync::{Instant, Mutex};
+use crate::tier::names::FORMAT_VERSION;
 
 /// Holds the table of most packs, and costs no more time than a smaller read.
 const PROBE_BYTES: usize = 16 << 10;
@@ -37,14 +38,9 @@ pub struct Remote {
 
 impl Remote {
     /// Each format has a folder of its own, so versions can share a bucket during an upgrade.
-    pub fn new(
-        url: &str,
-        format: u32,
-        max_age: Option<Duration>,
-        system: &dyn System,
-    ) -> crate::Result<Self> {
+    pub fn new(url: &str, max_age: Option<Duration>, system: &dyn System) -> crate::Result<Self> {
         let url = backend::parse(url)?;
-        let backend = system.remote(&url, &format!("rewarm-{format}"), max_age)?;
+        let backend = system.remote(&url, &format!("rewarm-{FORMAT_VERSION}"), max_age)?;
         Ok(Self { link: Link::new(backend, backend::public(&url)), known: Mutex::default() })
     }
 

@@ -1,14 +1,16 @@
 //! Work over all of the remote: list, verify and delete. Only operators' commands ever list it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::Remote;
 use super::pack::{self, Pack};
 use crate::Result;
+use crate::catalog::Entry;
 use crate::io::backend::{Fault, Object};
 use crate::record::Head;
 use crate::record::identity::{Id, Tag};
+use crate::tier::{groups, total_bytes};
 
 /// No upload takes this long.
 const DRAFT_LIFE: Duration = Duration::from_secs(600);
@@ -70,17 +72,22 @@ impl Remote {
         Ok(tally)
     }
 
+    fn remove_drafts(&self, tag: Option<Tag>, age: Duration) {
+        let folder = tag.map(pack::folder).unwrap_or_default();
+        self.link.backend.remove_drafts(&folder, age, |name| pack::recognise(name).is_some());
+    }
+
     /// Deletes one namespace, or all.
     pub fn purge(&self, tag: Option<Tag>) -> Result<RemoteTally> {
         let doomed = self.list(tag)?;
-        self.link.backend.remove_drafts(&tag.map(pack::folder).unwrap_or_default(), Duration::ZERO);
+        self.remove_drafts(tag, Duration::ZERO);
         self.delete(doomed)
     }
 
     /// Deletes what was written before `oldest_ms`, and then the oldest until `budget_bytes` holds.
     pub fn collect(&self, oldest_ms: u64, budget_bytes: Option<u64>) -> Result<RemoteTally> {
         let mut objects = self.list(None)?;
-        self.link.backend.remove_drafts("", DRAFT_LIFE);
+        self.remove_drafts(None, DRAFT_LIFE);
         objects.sort_by_key(|listed| std::cmp::Reverse(listed.object.modified_ms));
         let is_description =
             |listed: &Listed| listed.object.name == pack::description_name(listed.tag);
@@ -93,8 +100,7 @@ impl Remote {
                 && budget_bytes.is_none_or(|budget| bytes <= budget)
         };
         let mut doomed = objects.split_off(objects.iter().take_while(stays).count());
-        let in_use: std::collections::BTreeSet<_> =
-            objects.iter().map(|listed| listed.tag).collect();
+        let in_use: BTreeSet<_> = objects.iter().map(|listed| listed.tag).collect();
         doomed.extend(descriptions.into_iter().filter(|listed| !in_use.contains(&listed.tag)));
         self.delete(doomed)
     }
@@ -102,12 +108,10 @@ impl Remote {
     /// Reads a whole pack. `None` if it is damaged, and otherwise how many blocks it holds.
     pub fn verify(&self, first: Id) -> Result<Option<usize>> {
         let verify = |pack: Pack| {
-            for entries in crate::tier::groups(pack.entries.clone(), pack::PACK_BYTES, |entry| {
-                entry.bytes as usize
-            }) {
-                let mut bytes = vec![0; crate::tier::total_bytes(&entries)];
+            for entries in groups(pack.entries.clone(), pack::PACK_BYTES, Entry::size_bytes) {
+                let mut bytes = vec![0; total_bytes(&entries)];
                 self.link.read(&pack::pack_name(first), entries[0].address, &mut bytes)?;
-                let record = |entry: &crate::catalog::Entry| {
+                let record = |entry: &Entry| {
                     &bytes[(entry.address - entries[0].address) as usize..][..entry.bytes as usize]
                 };
                 if !entries.iter().all(|entry| Head::verified(record(entry), entry.id).is_ok()) {

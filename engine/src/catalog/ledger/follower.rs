@@ -3,7 +3,7 @@
 use std::io::Result;
 use std::sync::Arc;
 
-use super::{Catalog, EVENT_BYTES, Event, Generation, Tail};
+use crate::catalog::{Catalog, EVENT_BYTES, Event, Generation, Tail};
 use crate::sync::RwLock;
 
 /// The most reads that a lookup makes of a log.

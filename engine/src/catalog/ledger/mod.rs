@@ -1,16 +1,17 @@
-//! Keeps a catalog in step with its tier's log, and the log short.
-//!
-//! A log is a series of generations. Each starts with a snapshot and ends at its first seal. Any
-//! process that finds a seal with no successor can write one, so none depends on another's life.
+//! Keeps a catalog in step with its tier's log.
+
+mod follower;
+mod generations;
+mod lag;
 
 use std::io::{Error, ErrorKind, Result};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::follower::{Follower, precedes_seal};
-use super::lag::{Lag, LongWork, Patience};
-use super::{Catalog, EVENT_BYTES, Event, Purge, Standing};
+use self::follower::{Follower, precedes_seal};
+use self::lag::{Lag, LongWork, Patience};
+use super::{Catalog, EVENT_BYTES, Event, Generation, Log, Purge, Standing};
 use crate::io::gaps::Gaps;
 use crate::record::identity::Id;
 use crate::sync::{self, Instant, Mutex, MutexGuard, RwLock, RwLockReadGuard};
@@ -19,50 +20,11 @@ use crate::sync::{self, Instant, Mutex, MutexGuard, RwLock, RwLockReadGuard};
 const LOOKUP_PATIENCE: Duration = Duration::from_millis(5);
 /// How long it waits for work that takes microseconds, unless the disk is hung.
 const HELPER_PATIENCE: Duration = Duration::from_millis(250);
-/// How long a writer leaves the next generation to the process that sealed the last.
-const SUCCESSION_PATIENCE: Duration = Duration::from_millis(250);
 /// The most events of one commit, so that a generation in memory cannot overflow unnoticed.
 pub const BATCH_EVENTS: usize = 4096;
 /// A snapshot in memory of this many events takes about a millisecond.
 const QUICK_SNAPSHOT_EVENTS: usize = 1 << 15;
 const MAX_ATTEMPTS: usize = 64;
-
-/// Events that every process reads in the same order.
-pub trait Log: Send + Sync {
-    /// The latest generation, or `None` if there is none.
-    fn newest(&self) -> Result<Option<Arc<dyn Generation>>>;
-    /// Starts generation `number` with `count` events, unless another process has.
-    fn publish(
-        &self,
-        number: u64,
-        count: usize,
-        events: &mut dyn Iterator<Item = [u8; EVENT_BYTES]>,
-    ) -> Result<()>;
-}
-
-/// One generation of a log.
-pub trait Generation: Send + Sync {
-    fn number(&self) -> u64;
-    /// Adds events, all next to one another. A full generation fails with `FileTooLarge`.
-    fn append(&self, events: &[u8]) -> Result<()>;
-    /// Appends to `out` some of the bytes after `cursor`, which starts at 0, and advances that.
-    fn read(&self, cursor: &mut u64, out: &mut Vec<u8>) -> Result<Tail>;
-    /// As `read`, but fails where that could wait for a disk.
-    fn read_cached(&self, cursor: &mut u64, out: &mut Vec<u8>) -> Result<Tail> {
-        self.read(cursor, out)
-    }
-    /// Makes what was appended durable, if the medium can.
-    fn sync(&self) -> Result<()>;
-}
-
-/// What follows the bytes that were read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tail {
-    More,
-    End,
-    /// Nothing, and nothing ever will: the generation was deleted or replaced.
-    Gone,
-}
 
 /// A tier's catalog, and the only way to change it.
 pub struct Ledger {
@@ -206,32 +168,9 @@ impl Ledger {
         }
     }
 
-    /// Starts a new generation if the last is too long, or was sealed by a process that then died.
-    pub fn shorten_if_due(&self) -> Result<()> {
-        self.settle()?;
-        let is_due =
-            self.follower.lock().as_ref().is_some_and(|follower| self.is_overgrown(follower));
-        if is_due { self.shorten() } else { Ok(()) }
-    }
-
-    fn is_overgrown(&self, follower: &Follower) -> bool {
-        follower.seen_bytes > (2 * self.view().snapshot_events() + self.slack_events) * EVENT_BYTES
-    }
-
     /// Commits any number of events that need not be applied together.
     pub fn commit_all(&self, events: &[Event]) -> Result<()> {
         events.chunks(BATCH_EVENTS).try_for_each(|events| self.commit(events))
-    }
-
-    /// Replaces the log with a snapshot now.
-    pub fn shorten(&self) -> Result<()> {
-        let (generation, _) = self.open_generation()?;
-        self.seal(&*generation, &mut self.follower.lock())
-    }
-
-    fn seal(&self, generation: &dyn Generation, follower: &mut Option<Follower>) -> Result<()> {
-        generation.append(&Event::Seal.encode(generation.number()))?;
-        self.succeed(follower)
     }
 
     /// Makes what was committed durable.
@@ -254,110 +193,5 @@ impl Ledger {
         // Waiting behind a snapshot that a hung disk holds up would keep every lookup out.
         let catalog = self.catalog.try_write_for(LOOKUP_PATIENCE);
         catalog.map_or_else(Vec::new, |mut catalog| std::mem::take(&mut catalog.purges))
-    }
-
-    /// The generation to append to, and a cursor at its present end.
-    fn open_generation(&self) -> Result<(Arc<dyn Generation>, u64)> {
-        let deadline = Instant::now() + SUCCESSION_PATIENCE;
-        let mut attempts = 0;
-        while attempts < MAX_ATTEMPTS {
-            let mut guard = self.follower.lock();
-            if let (true, Some(follower)) = (self.advance(&mut guard)?, &*guard) {
-                return Ok((follower.generation.clone(), follower.cursor));
-            }
-            if guard.as_ref().is_none_or(|last| !last.is_sealed) || Instant::now() > deadline {
-                self.succeed(&mut guard)?;
-                attempts += 1;
-            } else {
-                drop(guard);
-                sync::sleep(Duration::from_micros(200));
-            }
-        }
-        Err(Error::other("the index cannot be continued"))
-    }
-
-    /// Starts the next generation, if the last has ended and has no successor.
-    fn succeed(&self, follower: &mut Option<Follower>) -> Result<()> {
-        if self.advance(follower)? {
-            return Ok(());
-        }
-        // Those who read it before it was damaged must learn that it has ended. Reading our seal
-        // may lead on to a later generation that is damaged too.
-        let mut sealed = None;
-        while let Some(Follower { generation, is_sealed: false, .. }) = follower
-            && sealed.replace(generation.number()) != Some(generation.number())
-        {
-            generation.append(&Event::Seal.encode(generation.number()))?;
-            if self.advance(follower)? {
-                return Ok(());
-            }
-        }
-        let number = follower.as_ref().map_or(1, |last| last.generation.number() + 1);
-        let _long_work = self.lag.long_work();
-        let catalog = self.view();
-        let mut events = catalog.snapshot().map(|event| event.encode(number));
-        self.log.publish(number, catalog.snapshot_events(), &mut events)?;
-        drop(events);
-        drop(catalog);
-        self.advance(follower).map(drop)
-    }
-
-    /// Reads to the end of the newest generation. Returns whether that is open.
-    fn advance(&self, current: &mut Option<Follower>) -> Result<bool> {
-        let mut long_work = None;
-        for _ in 0..MAX_ATTEMPTS {
-            if let Some(follower) = current
-                && follower.follow(&self.catalog)?
-            {
-                return Ok(true);
-            }
-            let Some(newest) = self.log.newest()? else {
-                if current.take().is_some() {
-                    *self.catalog.write() = Catalog::new(self.empty.clone());
-                }
-                return Ok(false);
-            };
-            let ended = current.as_ref().filter(|last| last.has_ended());
-            let after =
-                ended.and_then(|last| newest.number().checked_sub(last.generation.number()));
-            if after == Some(0) {
-                return Ok(false);
-            }
-            *current = Some(self.join(newest, after == Some(1), &mut long_work)?);
-        }
-        Ok(false)
-    }
-
-    /// Moves to `generation`. If it follows the one just read, its snapshot is usually not needed.
-    fn join<'a>(
-        &'a self,
-        generation: Arc<dyn Generation>,
-        is_next: bool,
-        long_work: &mut Option<LongWork<'a>>,
-    ) -> Result<Follower> {
-        let mut follower = Follower::new(generation);
-        let mut fresh = Catalog::new(self.empty.clone());
-        if let Some(Event::Base { events, digest }) = follower.base()? {
-            if events >= QUICK_SNAPSHOT_EVENTS as u64 {
-                long_work.get_or_insert_with(|| self.lag.long_work());
-            }
-            let mut catalog = self.catalog.write();
-            if is_next && digest == catalog.digest && events + 1 == catalog.snapshot_events() as u64
-            {
-                follower.skip_bytes = catalog.snapshot_events() * EVENT_BYTES;
-                catalog.live = true;
-                return Ok(follower);
-            }
-            fresh.table.reserve(events.min(1 << 24) as usize);
-        }
-        // Built aside, since space is freed by what the catalog says: it must never be partial.
-        let fresh = RwLock::new(fresh);
-        follower.follow(&fresh)?;
-        let (mut fresh, mut catalog) = (fresh.into_inner(), self.catalog.write());
-        fresh.succeed(&mut catalog);
-        let stale = std::mem::replace(&mut *catalog, fresh);
-        // Freeing a large one takes a while, which lookups need not wait for.
-        drop((catalog, stale));
-        Ok(follower)
     }
 }
