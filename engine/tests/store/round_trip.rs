@@ -146,3 +146,19 @@ fn a_destination_of_the_wrong_size_is_an_error_and_loses_nothing() {
     assert!(matches!(&error, Error::Invalid(why) if why.contains("100") && why.contains("99")));
     assert_eq!(chain.misses(&kv), 0);
 }
+
+#[test]
+fn a_prefetch_of_any_length_is_read_whole_and_one_behind_it_ends_at_once() {
+    let (dir, (rig, environment)) = (tempdir().unwrap(), rigged(PATIENT));
+    // With the large values between them, each small one takes a read of its own.
+    let chain = Chain::of_sizes(1, [10, 24 * KIB].repeat(4400));
+    let chain = chain.put(&open(dir.path(), 0, 256 * MIB).1);
+    let (store, kv) = open_on(&settings(dir.path(), 16 * MIB, 256 * MIB), environment);
+    rig.holds_reads.store(true, SeqCst);
+    let small_keys: Vec<_> = chain.keys.iter().step_by(2).collect();
+    let long = kv.begin_prefetch(&small_keys).unwrap();
+    let is_refused = kv.begin_prefetch(&chain.keys[1..2]).unwrap().is_done();
+    rig.holds_reads.store(false, SeqCst);
+    assert!(is_refused && !long.wait().unwrap().contains(&false));
+    assert_eq!(store.stats().unwrap().dram.blocks, 4400);
+}

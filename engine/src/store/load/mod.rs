@@ -24,6 +24,7 @@ use crate::catalog::Entry;
 use crate::policy::{self, Access};
 use crate::record::identity::{Id, Tag};
 use crate::sync::Mutex;
+use crate::tier::disk::Drive;
 use crate::tier::groups;
 use crate::tier::memory::{Dram, Hbm};
 use crate::tier::{Tier, TierKind};
@@ -137,12 +138,11 @@ impl Load {
                     continue;
                 }
                 Source::Drive(at) => {
-                    let (volume, patience) =
-                        (&*self.engine.drives[*at].volume, self.engine.read_patience);
-                    if self.goal.may_miss() && volume.is_stuck(patience) {
+                    let drive = &self.engine.drives[*at];
+                    if self.passes_over(drive) {
                         continue;
                     }
-                    let found = self.find(volume, &mut indexes);
+                    let found = self.find(&*drive.volume, &mut indexes);
                     reads |= !found.is_empty();
                     self.read(source, *at, self.read_direct(source, *at, found));
                     continue;
@@ -163,6 +163,11 @@ impl Load {
             Box::new(move || load.deliver(batch)) as Task
         };
         self.engine.loaders.run(batches.into_iter().map(task).collect(), caller_waits && !reads);
+    }
+
+    fn passes_over(&self, drive: &Drive) -> bool {
+        self.goal.may_miss() && drive.volume.is_stuck(self.engine.read_patience)
+            || matches!(self.goal, Goal::Prefetch) && drive.is_backed_up()
     }
 
     fn is_wanted(&self) -> bool {

@@ -94,11 +94,14 @@ impl Drive {
         let _ = self.urgent.send(request);
     }
 
-    /// Queues a read that yields to the others, and is dropped if too many wait.
+    /// Queues a read that yields to the others.
     pub fn read_later(&self, request: Request) {
-        if self.background.len() < MAX_OPTIONAL_ORDERS {
-            let _ = self.background.send(request);
-        }
+        let _ = self.background.send(request);
+    }
+
+    /// Whether so many of those wait that a new prefetch should pass this drive over.
+    pub fn is_backed_up(&self) -> bool {
+        self.background.len() >= MAX_OPTIONAL_ORDERS
     }
 
     pub fn write(&self, run: Arc<Run>, written: Written) {
