@@ -179,8 +179,9 @@ impl Save {
         });
         let (absent, in_dram): (Vec<_>, Vec<_>) =
             past.partition(|&(_, holding)| holding == Holding::Nothing);
-        self.progress.settle(in_dram.into_iter().map(|(index, _)| index), true);
         let budget = &self.engine.write_budget;
+        budget.strand(in_dram.iter().map(|&(index, _)| self.id(index)));
+        self.progress.settle(in_dram.into_iter().map(|(index, _)| index), true);
         budget.skipped.add(absent.len());
         budget.skipped_bytes.add(absent.iter().map(|&(index, _)| bytes(index)).sum());
         if self.engine.dram.is_none() && self.hbm.is_none() {
@@ -223,6 +224,9 @@ impl Save {
         let in_hbm = self.hbm.as_ref().map_or(0, |hbm| hbm.insert(&run.entries, &run.buffer));
         let dram = self.engine.dram.as_ref().filter(|_| !self.payload.route.skips_dram);
         let in_dram = dram.map_or(0, |dram| dram.insert(&run.entries, &run.buffer));
+        if !to_drive {
+            self.engine.write_budget.strand(run.entries[..in_dram].iter().map(|entry| entry.id));
+        }
         if self.engine.drives.is_empty() || !to_drive {
             self.settle(&indexes, in_dram.max(in_hbm));
             return Ok(());

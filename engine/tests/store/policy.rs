@@ -124,4 +124,9 @@ fn the_daily_budget_holds_across_restarts_and_lets_reused_chains_through() {
     let later = Chain::new(5, 16, 32 * KIB).put(&kv);
     store.flush().unwrap();
     assert_eq!(on_disk(&later), 16);
+
+    rig.ahead_ms.store(24 * 3_600_000, SeqCst);
+    assert_eq!(unused.misses(&kv), 0);
+    store.flush().unwrap();
+    assert_eq!(on_disk(&unused), 16);
 }
