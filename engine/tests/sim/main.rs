@@ -29,13 +29,14 @@ const QUICK_SEEDS: Range<u64> = 0..1000;
 const MAX_FAILURES: usize = 20;
 
 /// What a sample of runs must reach, beside every kind of fault, to be worth anything.
-const LANDMARKS: [&str; 14] = [
+const LANDMARKS: [&str; 15] = [
     "disk blocks found damaged",
     "disk evictions",
     "disk hits",
     "dram evictions",
     "dram hits",
     "flushes",
+    "hits of several frames",
     "hits that were owed",
     "holes punched",
     "index snapshots",
@@ -90,7 +91,7 @@ fn the_promise_holds_under_faults() {
     totals.iter().for_each(|(what, times)| println!("{times:12} {what}"));
     println!("the hash of all traces is {all_traces:016x}");
     assert_eq!(failures, 0, "replay one with `make simulate SEEDS=<its seed>`");
-    let faults = plan::STRIKES.iter().chain(&plan::MISHAPS).map(|fault| format!("fault {fault:?}"));
+    let faults = plan::STRIKES.iter().chain(plan::MISHAPS).map(|fault| format!("fault {fault:?}"));
     for what in faults.chain(LANDMARKS.map(String::from)).filter(|_| chosen.is_none()) {
         assert!(totals.get(&what) > Some(&0), "no run has reached: {what}");
     }

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use rewarm::codec::FRAME_BYTES;
 use rewarm::{Blocks, Dtype, Environment, Namespace, Settings, Span, Stats, Store, Transfer};
 
 use crate::machine::{self, Machine};
@@ -228,6 +229,8 @@ impl Opener {
                     format!("block {block:#x} was flushed, and is lost")
                 });
                 world.count("hits compared", hit.into());
+                let is_long = buffers[at].len() > FRAME_BYTES;
+                world.count("hits of several frames", (hit && is_long).into());
                 world.count("hits that were owed", is_owed.into());
             }
             hits

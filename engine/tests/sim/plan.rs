@@ -2,10 +2,12 @@
 //!
 //! Each run has only some kinds of fault. With all at once, one would excuse the harm of another.
 
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use fastrand::Rng;
 use rewarm::DailyWrites;
+use rewarm::codec::FRAME_BYTES;
 
 use crate::scheduler::Habits;
 
@@ -13,65 +15,31 @@ pub const KIB: u64 = 1 << 10;
 pub const READ_PATIENCE: Duration = Duration::from_secs(2);
 pub const WRITE_PATIENCE: Duration = Duration::from_secs(4);
 
-/// A kind of fault. Strikes come at any step of any thread, and the others with an operation.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
-    Kill,
-    PowerLoss,
-    Stop,
-    ClockJump,
-    HungDisk,
-    FullDisk,
-    ReadOnlyDisk,
-    FlippedBit,
-    ZeroedRange,
-    BadSector,
-    CutOrDeletedFile,
-    RemoteOutage,
-    SlowIo,
-    ShortIo,
-    ReadError,
-    WriteError,
-    FailedWriteback,
-    CorruptRead,
-    TornWrite,
-    LostWrite,
-    MisdirectedWrite,
-    RemoteError,
-    RemoteStall,
-    RemoteLie,
+/// Declares the kinds of fault, each in one list.
+macro_rules! faults {
+    ($($(#[$about:meta])* $list:ident = [$($fault:ident),*];)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Fault {
+            $($($fault,)*)*
+        }
+        $($(#[$about])* pub const $list: &[Fault] = &[$(Fault::$fault),*];)*
+    };
+}
+
+faults! {
+    /// These come at any step of any thread.
+    STRIKES = [
+        Kill, PowerLoss, Stop, ClockJump, HungDisk, FullDisk, ReadOnlyDisk, FlippedBit,
+        ZeroedRange, BadSector, CutOrDeletedFile, RemoteOutage
+    ];
+    /// These come with an operation.
+    MISHAPS = [
+        SlowIo, ShortIo, ReadError, WriteError, FailedWriteback, CorruptRead, TornWrite,
+        LostWrite, MisdirectedWrite, RemoteError, RemoteStall, RemoteLie
+    ];
 }
 
 use Fault::*;
-
-pub const STRIKES: [Fault; 12] = [
-    Kill,
-    PowerLoss,
-    Stop,
-    ClockJump,
-    HungDisk,
-    FullDisk,
-    ReadOnlyDisk,
-    FlippedBit,
-    ZeroedRange,
-    BadSector,
-    CutOrDeletedFile,
-    RemoteOutage,
-];
-pub const MISHAPS: [Fault; 12] = [
-    SlowIo,
-    ShortIo,
-    ReadError,
-    WriteError,
-    FailedWriteback,
-    CorruptRead,
-    TornWrite,
-    LostWrite,
-    MisdirectedWrite,
-    RemoteError,
-    RemoteStall,
-    RemoteLie,
-];
 
 const WEAK_SPOTS: [&str; 14] = [
     "append",
@@ -128,7 +96,7 @@ pub struct Plan {
     pub are_apart: bool,
     pub chains: usize,
     pub chain_blocks: usize,
-    pub most_value_bytes: usize,
+    pub value_bytes: RangeInclusive<usize>,
     pub are_floats: bool,
 }
 
@@ -143,7 +111,7 @@ impl Plan {
             options[random.usize(..options.len())]
         }
         let mut one_in = |count| random.u32(..count) == 0;
-        let (has_remote, is_roomy, has_large_values) = (one_in(4), one_in(2), one_in(40));
+        let (has_remote, is_roomy, has_large_values) = (one_in(4), one_in(2), one_in(20));
         let (purges, punches_holes, reads_cached) = (one_in(10), !one_in(6), !one_in(4));
         let (are_apart, are_floats, names_budget) = (one_in(6), one_in(2), !one_in(6));
         let rarity = pick(random, &[3, 8, 8, 20]);
@@ -156,9 +124,9 @@ impl Plan {
                 random.u32(..odds(fault)) == 0
             }
         };
-        let mut faults: Vec<_> = STRIKES.into_iter().chain(MISHAPS).filter(is_on).collect();
+        let mut faults: Vec<_> = STRIKES.iter().chain(MISHAPS).copied().filter(is_on).collect();
         // Few runs can afford values of several frames, so each damages some.
-        faults.extend(has_large_values.then_some(CorruptRead));
+        faults.extend([CorruptRead, FlippedBit].into_iter().filter(|_| has_large_values));
         let (drives, scale) = (pick(random, &[1, 1, 2]), if has_large_values { 16 } else { 1 });
         let drive_bytes =
             scale * KIB * if is_roomy { 1536 } else { pick(random, &[16, 24, 48, 96]) };
@@ -169,7 +137,7 @@ impl Plan {
                 pool_threads: pick(random, &[1, 2, 2]),
             },
             faults,
-            mishap_one_in: pick(random, &[8, 30, 120]),
+            mishap_one_in: if has_large_values { 8 } else { pick(random, &[8, 30, 120]) },
             most_steps_between_strikes: pick(random, &[4000, 15_000, 40_000]),
             hosts: if has_remote { pick(random, &[1, 2]) } else { 1 },
             drives,
@@ -194,10 +162,10 @@ impl Plan {
             are_apart,
             chains: if has_large_values { 2 } else { random.usize(2..12) },
             chain_blocks: if has_large_values { 3 } else { random.usize(3..9) },
-            most_value_bytes: if has_large_values {
-                150_000
+            value_bytes: if has_large_values {
+                FRAME_BYTES + 1..=150_000
             } else {
-                pick(random, &[300, 3000, 6000])
+                1..=pick(random, &[300, 3000, 6000])
             },
             are_floats,
         }

@@ -28,7 +28,8 @@ pub fn approach(steps: u64) {
     }
     world::with(|world| {
         arm(world);
-        let on: Vec<_> = STRIKES.into_iter().filter(|it| world.plan.faults.contains(it)).collect();
+        let on: Vec<_> =
+            STRIKES.iter().copied().filter(|it| world.plan.faults.contains(it)).collect();
         world.random.choice(on).inspect(|&fault| world.strike(fault));
     });
     scheduler::give_way();

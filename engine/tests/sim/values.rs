@@ -35,7 +35,7 @@ impl Values {
                 // The second namespace has the first chain's keys and sizes, and other bytes.
                 let (key, bytes) = match namespace {
                     1 => (blocks[depth].key, blocks[depth].variants[0].len()),
-                    _ => ([number as u8, depth as u8], random.usize(1..=plan.most_value_bytes)),
+                    _ => ([number as u8, depth as u8], random.usize(plan.value_bytes.clone())),
                 };
                 let variants = [(); VARIANTS].map(|()| value(bytes, plan.are_floats, random));
                 own.push(blocks.len());
