@@ -5,6 +5,7 @@ mod damage;
 mod faults;
 mod fixture;
 mod format;
+mod layers;
 mod policy;
 mod polling;
 mod rig;
