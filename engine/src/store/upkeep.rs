@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use super::engine::Engine;
-use crate::catalog::{Claim, Entry};
+use crate::catalog::Claim;
 use crate::io::Threads;
 use crate::sync::Instant;
 use crate::sync::channel::{Receiver, RecvTimeoutError};

@@ -10,11 +10,11 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use self::follower::{Follower, precedes_seal};
-use self::lag::{Lag, LongWork, Patience};
-use super::{Catalog, EVENT_BYTES, Event, Generation, Log, Purge, Standing};
+use self::lag::{Lag, Patience};
+use super::{Catalog, Event, Generation, Log, Purge, Standing};
 use crate::io::gaps::Gaps;
 use crate::record::identity::Id;
-use crate::sync::{self, Instant, Mutex, MutexGuard, RwLock, RwLockReadGuard};
+use crate::sync::{Mutex, MutexGuard, RwLock, RwLockReadGuard};
 
 /// How long a lookup waits for another thread that is reading the log, or writing a snapshot.
 const LOOKUP_PATIENCE: Duration = Duration::from_millis(5);

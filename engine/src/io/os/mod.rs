@@ -2,19 +2,17 @@
 
 mod file;
 
-use std::fs::{self, DirBuilder, OpenOptions, Permissions, TryLockError};
-use std::io::{BufWriter, ErrorKind, IoSliceMut, Read, Result, Write};
-use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::fs::{self, DirBuilder, OpenOptions, Permissions};
+use std::io::{BufWriter, ErrorKind, Read, Result, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use rustix::fs::{AtFlags, FallocateFlags, OFlags, StatxFlags};
-use rustix::io::{Errno, ReadWriteFlags};
+use rustix::fs::OFlags;
+use rustix::io::Errno;
 
-use super::{Abilities, Access, Directory, File, Owners, PAGE_BYTES, Room, Status, System};
+use super::{Abilities, Access, Directory, File, Owners, PAGE_BYTES, Room, System};
 
 const DRAFT_SUFFIX: &str = ".rewarm-draft";
 /// A draft's writer locks it just after creating it; an empty one younger than this may be alive.

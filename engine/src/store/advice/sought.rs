@@ -13,7 +13,6 @@ use crate::store::Transfer;
 use crate::store::call::{self, Chain};
 use crate::store::engine::Engine;
 use crate::store::load::{self, Source};
-use crate::store::transfer::OnStall;
 use crate::sync::Mutex;
 use crate::{Error, Result, TierKind};
 

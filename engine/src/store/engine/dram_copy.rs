@@ -2,12 +2,10 @@
 
 use super::Engine;
 use crate::catalog::Entry;
-use crate::io::Buffer;
 use crate::record::Head;
 use crate::record::identity::Id;
 use crate::tier::Run;
 use crate::tier::{Tier, total_bytes};
-use crate::{Error, Result};
 
 impl Engine {
     /// A run of those of `ids` that are sound in DRAM, if any is.

@@ -23,14 +23,13 @@ use self::outbox::Outbox;
 use self::remote::RemoteAccess;
 use self::workers::Workers;
 use self::write_budget::WriteBudget;
-use crate::catalog::{Entry, Event};
 use crate::io::{Buffer, Directory, Staging, System};
 use crate::policy::History;
 use crate::record::identity::{Id, Tag};
 use crate::sync::{Mutex, RwLock};
-use crate::tier::disk::{Drive, holds};
+use crate::tier::disk::Drive;
 use crate::tier::memory::Dram;
-use crate::tier::{Counter, Tier, TierKind};
+use crate::tier::{Counter, Tier};
 use crate::{Error, Result};
 
 pub struct Engine {

@@ -1,17 +1,13 @@
 //! The remote tier as a store holds it: the tier, its threads, and what waits to be sent.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::Engine;
 use super::meter::Pace;
 use super::upload_queue::Uploads;
 use super::workers::Workers;
 use crate::io::Threads;
-use crate::record::identity::Id;
-use crate::store::transfer::{OnStall, Progress, Transfer};
-use crate::tier::TierKind;
-use crate::tier::remote::{Remote, Walk};
+use crate::tier::remote::Remote;
 
 const LOOKUP_THREADS: usize = 16;
 /// Each holds one piece, so this bounds the memory of downloads too.

@@ -6,18 +6,15 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use super::deliver::{Batch, Memory};
 use super::{Goal, Load, Source};
 use crate::catalog::{Entry, Standing};
-use crate::device::{DIRECT_READ_BYTES, Gpu};
-use crate::io::Threads;
+use crate::device::DIRECT_READ_BYTES;
 use crate::record::{self, Head};
-use crate::store::engine::workers::Workers;
-use crate::sync::Mutex;
 use crate::tier::Tier;
-use crate::tier::disk::{self, Volume};
+use crate::tier::disk::{self};
 use crate::{Error, Result, Span};
 
 /// Records in GPU memory that a direct read has lent, by their addresses on the drive.

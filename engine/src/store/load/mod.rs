@@ -6,7 +6,6 @@ mod from_remote;
 mod gpu_direct;
 mod start;
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -19,15 +18,13 @@ use super::call::RESTORE_BYTES;
 use super::call::{Chain, Payload};
 use super::engine::Engine;
 use super::engine::workers::Task;
-use super::transfer::{OnStall, Progress, Transfer};
+use super::transfer::{OnStall, Progress};
 use crate::catalog::Entry;
-use crate::policy::{self, Access};
-use crate::record::identity::{Id, Tag};
 use crate::sync::Mutex;
+use crate::tier::Tier;
 use crate::tier::disk::Drive;
 use crate::tier::groups;
 use crate::tier::memory::{Dram, Hbm};
-use crate::tier::{Tier, TierKind};
 
 /// One thread decodes about this much from memory at a time.
 const TASK_BYTES: usize = 2 << 20;

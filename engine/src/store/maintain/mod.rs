@@ -6,7 +6,6 @@ mod list;
 mod stats;
 mod verify;
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -16,16 +15,9 @@ pub use self::erase::Removed;
 pub use self::list::Listing;
 pub use self::stats::{RemoteStats, Stats, TierStats};
 pub use self::verify::Verdict;
-use super::Store;
 use super::engine::Engine;
-use super::engine::descriptions;
-use super::load::{self, Source};
-use crate::catalog::{Entry, Event, Purge};
+use crate::catalog::Entry;
 use crate::io::Errand;
-use crate::record::identity::{NamespaceId, Tag};
-use crate::tier::groups;
-use crate::tier::remote::{Remote, RemoteTally};
-use crate::tier::{Tier, names, total_bytes};
 use crate::{Error, Result};
 
 /// A number of blocks, and the room that they take.

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::io::{ErrorKind, Result};
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -10,7 +9,7 @@ use std::time::Duration;
 use super::holds::Holds;
 use super::journal::Journal;
 use super::segments::{self, Segments};
-use crate::catalog::{Claim, EVENT_BYTES, Entry, Event, Ledger, Limit};
+use crate::catalog::{EVENT_BYTES, Entry, Event, Ledger, Limit};
 use crate::io::gaps::Gaps;
 use crate::io::{Directory, File, PAGE_BYTES, System};
 use crate::record::identity::Id;

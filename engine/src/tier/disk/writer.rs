@@ -11,7 +11,7 @@ use super::courtesy::{Courtesy, PIECE_BYTES};
 use super::segments::{addresses, is_deleted, split};
 use crate::Span;
 use crate::catalog::{Claim, Entry, Event, Plan};
-use crate::io::{Buffer, Direction, File, Operation, PAGE_BYTES, Queue};
+use crate::io::{Direction, File, Operation, PAGE_BYTES, Queue};
 use crate::policy::Usage;
 use crate::record::identity::Id;
 use crate::sync::channel::{Receiver, Sender};
