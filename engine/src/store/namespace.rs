@@ -8,7 +8,7 @@ use crate::codec::Dtype;
 use crate::policy::Access;
 use crate::record::identity::NamespaceId;
 use crate::tier::remote::Remote;
-use crate::tier::TierKind;
+use crate::tier::{Tier, TierKind};
 use crate::{Error, Result, Span};
 
 /// One model's blocks.

@@ -224,7 +224,7 @@ impl Save {
         let in_hbm = self.hbm.as_ref().map_or(0, |hbm| hbm.insert(&run.entries, &run.buffer));
         let dram = self.engine.dram.as_ref().filter(|_| !self.payload.route.skips_dram);
         let in_dram = dram.map_or(0, |dram| dram.insert(&run.entries, &run.buffer));
-        if !to_drive {
+        if !to_drive && !self.payload.route.skips_drives {
             self.engine.write_budget.strand(run.entries[..in_dram].iter().map(|entry| entry.id));
         }
         if self.engine.drives.is_empty() || !to_drive {
