@@ -147,7 +147,7 @@ impl<I: Isa> Drop for Scatter<'_, I> {
 /// # Safety
 /// `from.len()` bytes are writable at `to`, and a fence follows.
 #[inline]
-unsafe fn write_run<I: Isa>(isa: I, from: &[u8], to: *mut u8) {
+pub unsafe fn write_run<I: Isa>(isa: I, from: &[u8], to: *mut u8) {
     let head_bytes = if from.len() + LINE_BYTES <= MIN_STREAM_BYTES {
         from.len()
     } else {

@@ -73,6 +73,15 @@ pub unsafe fn decode(frame: Frame, stored: *const u8, destination: &[Span]) -> R
     unsafe { Simd::active().decode(frame, stored, destination) }
 }
 
+/// Copies bytes that nobody will read soon, past the caches.
+///
+/// # Safety
+/// `from.len()` bytes are writable at `to`, and lie apart from `from`.
+pub(crate) unsafe fn stream(from: &[u8], to: *mut u8) {
+    // SAFETY: the contract is the same.
+    unsafe { Simd::active().stream(from, to) }
+}
+
 /// The CRC-32 of `bytes`, as [`Frame::crc`] holds it.
 pub fn checksum(bytes: &[u8]) -> u32 {
     crc32fast::hash(bytes)

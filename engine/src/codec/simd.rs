@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::LazyLock;
 
+use super::isa::Isa;
 #[cfg(target_arch = "aarch64")]
 use super::isa::neon::Neon;
 #[cfg(target_arch = "x86_64")]
@@ -124,6 +125,22 @@ impl Simd {
             )
         }?;
         if crc == frame.crc { Ok(()) } else { Err(Damaged) }
+    }
+
+    /// # Safety
+    /// As for [`stream`](super::stream).
+    pub(super) unsafe fn stream(self, from: &[u8], to: *mut u8) {
+        // SAFETY: the caller vouches for `to`, and the fence follows.
+        unsafe {
+            dispatch!(
+                self.0,
+                isa => {
+                    super::fragments::write_run(isa, from, to);
+                    isa.fence();
+                },
+                to.copy_from_nonoverlapping(from.as_ptr(), from.len())
+            )
+        }
     }
 }
 

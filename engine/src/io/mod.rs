@@ -32,7 +32,7 @@ pub use os::Os;
 pub(crate) use os::{NETWORK_TYPES, is_a_groups};
 pub(crate) use parallel::in_parallel;
 pub(crate) use queue::{Direction, Operation, Queue};
-pub(crate) use staging::{Buffer, Staging};
+pub(crate) use staging::{Buffer, Staging, uncache};
 pub use system::System;
 pub(crate) use threads::Threads;
 

@@ -80,24 +80,24 @@ impl Buffer {
             range.end = end;
         }
     }
+}
 
-    /// Drops the bytes from the processor's caches, for the device that fills them next. On AMD,
-    /// that write must otherwise take each line back from another core complex, which slowed reads
-    /// by 10 to 20%. Intel's devices write into the cache.
-    pub fn uncache(&self) {
-        #[cfg(target_arch = "x86_64")]
-        {
-            use std::arch::x86_64::__cpuid_count as cpuid;
-            const CLFLUSHOPT: u32 = 1 << 23;
-            static PAYS: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
-                cpuid(0, 0).ebx.to_le_bytes() == *b"Auth" && cpuid(7, 0).ebx & CLFLUSHOPT != 0
-            });
-            for line in self.chunks(64).take_while(|_| *PAYS) {
-                // SAFETY: the line is mapped, and the instruction changes no byte.
-                unsafe {
-                    std::arch::asm!("clflushopt [{}]", in(reg) line.as_ptr(), options(nostack, preserves_flags))
-                };
-            }
+/// Drops the bytes from the processor's caches, for the device that fills them next. On AMD,
+/// that write must otherwise take each line back from another core complex, which slowed reads
+/// by 10 to 20%. Intel's devices write into the cache.
+pub fn uncache(bytes: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::__cpuid_count as cpuid;
+        const CLFLUSHOPT: u32 = 1 << 23;
+        static PAYS: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
+            cpuid(0, 0).ebx.to_le_bytes() == *b"Auth" && cpuid(7, 0).ebx & CLFLUSHOPT != 0
+        });
+        for line in bytes.chunks(64).take_while(|_| *PAYS) {
+            // SAFETY: the line is mapped, and the instruction changes no byte.
+            unsafe {
+                std::arch::asm!("clflushopt [{}]", in(reg) line.as_ptr(), options(nostack, preserves_flags))
+            };
         }
     }
 }

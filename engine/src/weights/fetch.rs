@@ -10,8 +10,8 @@ use super::model::{Opened, Purpose};
 use super::notes::Slot;
 use super::source::File;
 use crate::device::Gpu;
-use crate::io::PAGE_BYTES;
-use crate::{Blocks, Error, Namespace, Result, Span, TierKind};
+use crate::io::{PAGE_BYTES, uncache};
+use crate::{Blocks, Error, Namespace, Result, Span, TierKind, codec};
 
 /// A batch, with the rest of its first and last pages.
 pub const BUFFER_BYTES: usize = BATCH_BYTES + 2 * PAGE_BYTES;
@@ -68,17 +68,20 @@ impl<'a> Fetch<'a> {
         if verifies {
             self.load.verify(self.index, &self.buffer[self.place(&self.batch.bytes)])?;
         }
-        let staged = |want: &Want| Some((Span::of(self.staged(want)), want.to?.address));
-        let copies: Vec<_> = wants.iter().filter_map(staged).collect();
         if let Some((ordinal, stream)) = self.load.plan.gpu {
+            let staged = |want: &Want| Some((Span::of(self.staged(want)), want.to?.address));
+            let copies: Vec<_> = wants.iter().filter_map(staged).collect();
             let gpu = Gpu::open(ordinal)?;
             gpu.fence(stream)?.wait()?;
             // SAFETY: the sources are our buffer, and the caller vouches for the targets.
             return unsafe { gpu.upload(&copies) }.map(|()| traffic);
         }
-        for (from, to) in copies {
-            // SAFETY: as above.
-            unsafe { std::ptr::copy_nonoverlapping(from.address as _, to as *mut u8, from.bytes) };
+        for (from, to) in wants.iter().filter_map(|want| Some((self.staged(want), want.to?))) {
+            // SAFETY: the caller vouches for the destinations.
+            unsafe { codec::stream(from, to.address as *mut u8) };
+            if self.is_read_in_place() {
+                uncache(from);
+            }
         }
         Ok(traffic)
     }
@@ -95,9 +98,10 @@ impl<'a> Fetch<'a> {
 
     /// Whether a read through the page cache is, or will serve, more than a read of the disk.
     fn shares_pages(&self) -> bool {
-        let middle = self.batch.bytes.start.midpoint(self.batch.bytes.end);
+        // Not a fixed byte, which an earlier load's question may have brought in.
+        let sample = fastrand::u64(self.batch.bytes.clone());
         let is_shared = self.has_company && self.load.aim != Aim::Lift;
-        self.load.aim == Aim::ReadAhead || is_shared || self.file.reader.is_in_memory(middle)
+        self.load.aim == Aim::ReadAhead || is_shared || self.file.reader.is_in_memory(sample)
     }
 
     /// The ways that need no buffer of ours. `None` if neither works.

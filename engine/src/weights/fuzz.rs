@@ -97,7 +97,12 @@ fn with_notes(bytes: &[u8], work: impl FnOnce(&Notes)) -> Vec<u8> {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join(NOTES.name(1u32));
     std::fs::write(&path, bytes).unwrap();
-    work(&Notes::open(Os.directory(dir.path(), false).unwrap(), 1, blake3::hash(b"version"), 1));
+    work(&Notes::open(
+        Os.directory(dir.path(), false).unwrap(),
+        1,
+        blake3::hash(b"version"),
+        (1, 1),
+    ));
     std::fs::read(path).unwrap()
 }
 

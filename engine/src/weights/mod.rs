@@ -17,6 +17,7 @@ mod pages;
 mod pull;
 mod shard;
 mod source;
+mod turn;
 
 pub use digest::{Checkpoint, Digest};
 pub use header::Tensor;

@@ -114,7 +114,12 @@ impl Model {
         Ok(Self(Arc::new(Opened {
             store: store.clone(),
             namespace: namespace.without_uploads().unrationed(),
-            notes: Notes::open(directories[0].clone(), tag, version, files.len()),
+            notes: Notes::open(
+                directories[0].clone(),
+                tag,
+                version,
+                (files.len(), layout.pieces.len()),
+            ),
             has_dram: store.stats()?.dram.budget_bytes > 0,
             pushed: OnceLock::new(),
             _holds,

@@ -1,24 +1,22 @@
 //! What the processes of one host tell each other about one model: a file of slots, and locks on it.
 //!
 //! A slot holds 32 bytes and a check of them. There are two for the remote copy, one
-//! for each file that has passed its SHA-256, and one for each piece's hash. All of it only saves
+//! for each file that has passed its SHA-256, and one for each piece's hash. Those that follow hold the
+//! count of each batch's [`Turn`]. All of it only saves
 //! work, so a lost slot or a refused lock costs time alone.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use blake3::{Hash, OUT_LEN};
 use parking_lot::Mutex;
 
+use super::turn::Turn;
 use crate::io::{Access, Directory, File};
 use crate::record::identity::Tag;
 use crate::tier::names::NOTES;
 
 const SLOT_BYTES: usize = OUT_LEN + 8;
-/// A process that has had a batch for this long may be stopped, and is not waited for.
-const TURN_PATIENCE: Duration = Duration::from_secs(60);
-const RETRY_INTERVAL: Duration = Duration::from_millis(2);
 /// Each load locks a byte of its own from here on. The bytes before stand for batches.
 const FIRST_SEAT: u64 = 1 << 40;
 const SEATS: u64 = 1024;
@@ -41,6 +39,7 @@ pub struct Notes {
     /// Names the model's version, so that no other's slots pass their checks.
     version: Hash,
     files: usize,
+    pieces: usize,
     /// The slots that the disk refused, by offset.
     unwritten: Mutex<BTreeMap<u64, Hash>>,
 }
@@ -56,8 +55,13 @@ impl Seat {
 }
 
 impl Notes {
-    /// The notes on a `version` that has this many `files`.
-    pub fn open(directory: Arc<dyn Directory>, tag: Tag, version: Hash, files: usize) -> Self {
+    /// The notes on a `version` that has this many `files` and `pieces`.
+    pub fn open(
+        directory: Arc<dyn Directory>,
+        tag: Tag,
+        version: Hash,
+        (files, pieces): (usize, usize),
+    ) -> Self {
         let name = NOTES.name(tag);
         let open = || directory.open(&name, Access::Bytes);
         let file = open()
@@ -66,7 +70,15 @@ impl Notes {
                 let path = directory.path().display();
                 tracing::warn!("cannot share a load through {path}: {cause}");
             });
-        Self { directory, name, file: file.ok(), version, files, unwritten: Mutex::default() }
+        Self {
+            directory,
+            name,
+            file: file.ok(),
+            version,
+            files,
+            pieces,
+            unwritten: Mutex::default(),
+        }
     }
 
     fn offset(&self, slot: Slot) -> u64 {
@@ -115,13 +127,10 @@ impl Notes {
         let _ = self.file.as_ref().map(|file| file.resize(kept_bytes));
     }
 
-    /// Waits until no other load is fetching `batch`, and keeps them from it while the file is open.
-    pub fn turn(&self, batch: usize, is_wanted: impl Fn() -> bool) -> Option<Arc<dyn File>> {
-        let (file, deadline) = (self.reopen()?, Instant::now() + TURN_PATIENCE);
-        while !file.try_lock_byte(batch as u64).ok()? && Instant::now() < deadline && is_wanted() {
-            std::thread::sleep(RETRY_INTERVAL);
-        }
-        Some(file)
+    /// Waits until no other load is fetching `batch`, and keeps them from it.
+    pub fn turn(&self, batch: usize, is_wanted: impl Fn() -> bool) -> Option<Turn> {
+        let offset = self.offset(Slot::Piece(self.pieces + batch));
+        Turn::take(self.reopen()?, batch as u64, offset, is_wanted)
     }
 
     /// Tells other loads that one has begun.

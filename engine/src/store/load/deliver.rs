@@ -93,7 +93,7 @@ impl Load {
         if let (Memory::Pages(pages), Goal::Fill(Payload { gpu: None, .. })) =
             (&batch.memory, &self.goal)
         {
-            pages.buffer.uncache();
+            crate::io::uncache(&pages.buffer);
         }
     }
 

@@ -1,7 +1,7 @@
 //! Files that the operating system serves, from a disk or a mount.
-#![allow(unsafe_code)]
 
 use std::fs::OpenOptions;
+use std::io::IoSliceMut;
 use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-use memmap2::MmapOptions;
 use rustix::fs::Advice;
+use rustix::io::ReadWriteFlags;
 
 use super::{File, Listing, MAX_INDEX_BYTES, REQUESTS, Reader, Source};
 use crate::io::{PAGE_BYTES, in_parallel};
@@ -101,13 +101,9 @@ impl Reader for Local {
     }
 
     fn is_in_memory(&self, offset: u64) -> bool {
-        let start = offset - offset % rustix::param::page_size() as u64;
-        let mapped = MmapOptions::new().offset(start).len(1).map_raw_read_only(&self.shard.file);
-        let mut flags = 0;
-        // SAFETY: the page is mapped, and the call writes one byte for it.
-        let asked = mapped.is_ok_and(
-            |page| unsafe { libc::mincore(page.as_mut_ptr().cast(), 1, &raw mut flags) } == 0,
-        );
-        asked && flags & 1 == 1
+        // `mincore` calls every page resident if the caller may not write to the file.
+        let mut byte = [0];
+        let mut into = [IoSliceMut::new(&mut byte)];
+        rustix::io::preadv2(&self.shard.file, &mut into, offset, ReadWriteFlags::NOWAIT) == Ok(1)
     }
 }

@@ -54,7 +54,7 @@ pub(super) trait Reader: Send + Sync {
         false
     }
 
-    /// Whether the page cache holds the byte at `offset`.
+    /// Whether the page cache holds the byte at `offset`. Asking may start to bring it there.
     fn is_in_memory(&self, _offset: u64) -> bool {
         false
     }
