@@ -15,7 +15,7 @@ target := $(or $(CARGO_TARGET_DIR),target)
 cbindgen := $(venv)/bin/cbindgen --quiet ffi --output ffi/include/rewarm.h
 
 .PHONY: build demo test test-models lint bench bench-nfs bench-vllm fuzz kills simulate servers checkers
-.PHONY: prerequisites lib install header dist test-install bench-c
+.PHONY: prerequisites lib install header dist test-install
 
 # Builds the C library, and puts the native module beside the Python sources.
 build:
@@ -68,16 +68,14 @@ lint: $(venv)/has-tools $(venv)/bin/cbindgen
 	ruff check
 	mypy
 
-bench: build $(venv)/has-vllm
-	$(in_venv) python -m rewarm bench kv
-	cargo bench -p rewarm-benches
+# BENCH takes the sections and flags of `python -m benches.sweep`.
+bench: build $(venv)/has-peers
+	PYO3_BUILD_EXTENSION_MODULE=1 cargo build --release -p rewarm-python -p rewarm-ffi --example rust_side
+	$(in_venv) python -m benches.sweep --built $(target)/release --out $(target)/bench \
+	  --peers $(venv)/peers $(BENCH)
 
 bench-vllm: build $(venv)/has-tools servers
 	$(in_venv) for name in chat slow_remote overhead restore; do python benches/vllm_$$name.py; done
-
-bench-c:
-	cargo build --release -p rewarm-ffi --lib --example rust_side
-	python3 ffi/benches/compare.py $(target)/release
 
 # Needs root, and the packages that the script names.
 bench-nfs: build $(venv)/has-vllm
@@ -105,6 +103,12 @@ $(venv)/has-vllm:
 
 $(venv)/has-tools: pyproject.toml $(venv)/has-vllm
 	$(install) --group dev
+	touch $@
+
+# They lie apart, and take their other dependencies from vLLM's, whose versions they would change.
+$(venv)/has-peers: $(venv)/has-vllm
+	$(install) --no-deps --target $(venv)/peers lmcache==0.5.7.post1 aiofile aiofiles caio \
+	  sortedcontainers runai-model-streamer humanize
 	touch $@
 
 $(venv)/bin/cbindgen:

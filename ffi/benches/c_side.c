@@ -1,54 +1,121 @@
-// The C side of compare.py. rust_side.rs does the same through the crate.
+// The calls that benches/sweep times through the C library, and its plain copy. rust_side.rs has
+// the same functions. Each returns NULL, or why it failed.
 #include <rewarm.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
-static void check(rewarm_status status) {
-    if (status != REWARM_OK) {
-        fprintf(stderr, "%s\n", rewarm_error_message());
-        exit(1);
-    }
-}
+#define TRY(call) \
+    if ((call) != REWARM_OK) return rewarm_error_message()
 
-static long now_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000 + now.tv_nsec;
-}
+enum { KEY_BYTES = 32, COPY_BYTES = 64 << 10 };
 
-int main(int argc, char **argv) {
-    if (argc != 5) return 2;
-    size_t count = atol(argv[1]), layers = atol(argv[2]), bytes = atol(argv[3]);
+typedef struct {
     rewarm_store *store;
     rewarm_namespace *kv;
-    check(rewarm_store_open(NULL, 0, &store));
-    check(rewarm_namespace_open(store, "bench", NULL, NULL, 0, &kv));
-    char *cache = memset(aligned_alloc(4096, count * layers * bytes), 1, count * layers * bytes);
-    uint64_t *names = calloc(count, sizeof *names), next_key = 0;
-    rewarm_key *keys = calloc(count, sizeof *keys);
-    rewarm_fragment *fragments = calloc(count * layers, sizeof *fragments);
-    bool *hits = calloc(count, sizeof *hits);
-    rewarm_batch batch = {sizeof batch, keys, count, fragments, count * layers};
-    char turn[8];
-    while (fgets(turn, sizeof turn, stdin)) {
-        bool is_put = strcmp(turn, "put\n") == 0;
-        long began_ns = now_ns();
-        for (long calls = atol(argv[4]); calls > 0; calls--) {
-            for (size_t block = 0; block < count; block++) {
-                if (is_put) names[block] = ++next_key;
-                keys[block] = (rewarm_key){&names[block], sizeof *names};
-                for (size_t layer = 0; layer < layers; layer++)
-                    fragments[block * layers + layer] =
-                        (rewarm_fragment){cache + (layer * count + block) * bytes, bytes};
-            }
-            check(is_put ? rewarm_put(kv, &batch) : rewarm_get(kv, &batch, hits));
-            if (!is_put && memchr(hits, false, count)) abort();
-        }
-        printf("%ld\n", now_ns() - began_ns);
-        fflush(stdout);
+} side;
+
+// `Work` in benches/sweep/work.py.
+typedef struct {
+    const char *keys;
+    char *memory;
+    size_t count, batch, block_bytes, fragments;
+} work;
+
+static size_t least(size_t one, size_t other) { return one < other ? one : other; }
+
+static rewarm_fragment fragment(const work *it, size_t block, size_t layer) {
+    size_t bytes = it->block_bytes / it->fragments;
+    return (rewarm_fragment){it->memory + (layer * it->count + block) * bytes, bytes};
+}
+
+static void list_keys(const work *it, size_t first, size_t count, rewarm_key *keys) {
+    for (size_t at = 0; at < count; at++)
+        keys[at] = (rewarm_key){it->keys + (first + at) * KEY_BYTES, KEY_BYTES};
+}
+
+const char *side_open(const char *dir, const char *dram, const char *disk, const char *dtype,
+                      side **opened) {
+    side *it = *opened = calloc(1, sizeof *it);
+    rewarm_pair settings[] = {{"dir", dir}, {"dram", dram}, {"disk", disk}};
+    TRY(rewarm_store_open(settings, 3, &it->store));
+    TRY(rewarm_namespace_open(it->store, "bench", dtype, NULL, 0, &it->kv));
+    return NULL;
+}
+
+const char *side_flush(side *it) {
+    TRY(rewarm_store_flush(it->store));
+    return NULL;
+}
+
+const char *side_close(side *it) {
+    rewarm_namespace_free(it->kv);
+    rewarm_store_free(it->store);
+    free(it);
+    return NULL;
+}
+
+const char *side_transfer(side *it, const work *job, bool is_put) {
+    rewarm_key keys[job->batch];
+    bool hits[job->batch];
+    rewarm_fragment *fragments = malloc(job->batch * job->fragments * sizeof *fragments);
+    const char *failure = NULL;
+    for (size_t first = 0; first < job->count && !failure; first += job->batch) {
+        size_t count = least(job->batch, job->count - first);
+        list_keys(job, first, count, keys);
+        for (size_t at = 0; at < count; at++)
+            for (size_t layer = 0; layer < job->fragments; layer++)
+                fragments[at * job->fragments + layer] = fragment(job, first + at, layer);
+        rewarm_batch batch = {.struct_bytes = sizeof batch, .keys = keys, .key_count = count,
+                              .fragments = fragments, .fragment_count = count * job->fragments};
+        if ((is_put ? rewarm_put(it->kv, &batch) : rewarm_get(it->kv, &batch, hits)) != REWARM_OK)
+            failure = rewarm_error_message();
+        else if (!is_put && memchr(hits, false, count))
+            failure = "a block missed";
     }
-    rewarm_namespace_free(kv);
-    rewarm_store_free(store);
+    free(fragments);
+    return failure;
+}
+
+const char *side_prefix(side *it, const work *job) {
+    rewarm_key keys[job->batch];
+    for (size_t first = 0; first < job->count; first += job->batch) {
+        size_t count = least(job->batch, job->count - first), present;
+        list_keys(job, first, count, keys);
+        TRY(rewarm_prefix(it->kv, keys, count, &present));
+        if (present != count) return "a key is absent";
+    }
+    return NULL;
+}
+
+// Loads a model's tensors one after another into `out`.
+const char *side_load(side *it, const char *location, char *out) {
+    rewarm_model *model;
+    rewarm_plan plan = {.struct_bytes = sizeof plan};
+    TRY(rewarm_model_open(it->store, &(rewarm_source){sizeof(rewarm_source), location, NULL}, &model));
+    TRY(rewarm_model_tensor_count(model, &plan.tensor_count));
+    rewarm_fragment *destinations = malloc(plan.tensor_count * sizeof *destinations);
+    for (size_t at = 0; at < plan.tensor_count; at++) {
+        const rewarm_tensor *tensor;
+        TRY(rewarm_model_tensor(model, at, &tensor));
+        destinations[at] = (rewarm_fragment){out, tensor->bytes};
+        out += tensor->bytes;
+    }
+    TRY(rewarm_model_load(model, &plan, destinations));
+    free(destinations);
+    rewarm_model_free(model);
+    return NULL;
+}
+
+// Gathers the fragments into `packed`, or scatters them from it. Pieces of 64 KiB copy fastest.
+void plain_copy(const work *job, char *packed, bool gathers) {
+    for (size_t block = 0; block < job->count; block++)
+        for (size_t layer = 0; layer < job->fragments; layer++) {
+            rewarm_fragment part = fragment(job, block, layer);
+            for (size_t at = 0; at < part.bytes; at += COPY_BYTES) {
+                char *loose = (char *)part.address + at;
+                size_t bytes = least(COPY_BYTES, part.bytes - at);
+                memcpy(gathers ? packed : loose, gathers ? loose : packed, bytes);
+                packed += bytes;
+            }
+        }
 }

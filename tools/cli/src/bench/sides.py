@@ -1,7 +1,7 @@
 """The sides of `rewarm bench kv` that run in Python.
 
 Reads the data from standard input and lists what it offers. Then each line names a side, and is
-answered with that side's samples.
+answered with that side's samples. `benches/sweep` imports vLLM's side from here.
 """
 
 import hashlib
@@ -10,9 +10,11 @@ import mmap
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -21,6 +23,7 @@ LOOKUP_KEYS = 1000
 LOOKUP_REPEATS = 200
 
 Samples = list[tuple[str, dict[str, float]]]
+Move = Callable[[memoryview], object]
 
 
 def memory(size: int) -> memoryview:
@@ -41,6 +44,30 @@ def timed(amount: int, work: Callable[[], object]) -> dict[str, float]:
 
 def some_keys(count: int) -> list[bytes]:
     return [hashlib.sha256(b"%d" % index).digest() for index in range(count)]
+
+
+@contextmanager
+def vllm_file_tier(directory: str, count: int, block_bytes: int) -> Iterator[tuple[Move, Move]]:
+    """vLLM's own store and load, on its 16 threads. It makes no checksum, and does not sync."""
+    from vllm.v1.kv_offload.tiering.fs import io
+
+    names = [key.hex() for key in some_keys(count)]
+    paths = [f"{directory}/{name[:3]}/{name[3:5]}/{name}.bin" for name in names]
+    offsets = list(range(0, count * block_bytes, block_bytes))
+    direct = block_bytes % mmap.PAGESIZE == 0 and io.probe_o_direct(directory)
+
+    def spread(function: Callable[..., object], view: memoryview) -> None:
+        def share(first: int) -> object:
+            own = slice(first, None, VLLM_THREADS)
+            return function(paths[own], view, offsets[own], block_bytes, direct)
+
+        list(pool.map(share, range(min(count, VLLM_THREADS))))
+
+    # Its directories are made beforehand, as they exist in a store that has been in use.
+    for path in paths:
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+    with ThreadPoolExecutor(VLLM_THREADS) as pool:
+        yield partial(spread, io.batch_store_block), partial(spread, io.batch_load_block)
 
 
 @dataclass
@@ -64,7 +91,7 @@ class Job:
     def rows(self, view: memoryview) -> Any:
         return view.cast("B", (self.count, self.block_bytes))
 
-    def load(self, into: Callable[[memoryview], object]) -> dict[str, float]:
+    def load(self, into: Move) -> dict[str, float]:
         out = memory(len(self.data))
         sample = timed(len(out), lambda: into(out))
         if hashlib.sha256(out).digest() != hashlib.sha256(self.data).digest():
@@ -90,28 +117,9 @@ class Job:
             return [("dram_load", self.load(lambda out: kv.get(keys, self.rows(out))))]
 
     def vllm(self) -> Samples:
-        """vLLM's own functions on its 16 threads. It makes no checksum, and does not sync."""
-        from vllm.v1.kv_offload.tiering.fs import io
-
-        names = [key.hex() for key in some_keys(self.count)]
-        paths = [f"{self.dirs[0]}/{name[:3]}/{name[3:5]}/{name}.bin" for name in names]
-        offsets = list(range(0, len(self.data), self.block_bytes))
-        direct = self.block_bytes % mmap.PAGESIZE == 0 and io.probe_o_direct(self.dirs[0])
-
-        def spread(function: Callable[..., object], view: memoryview) -> None:
-            def share(first: int) -> object:
-                own = slice(first, None, VLLM_THREADS)
-                return function(paths[own], view, offsets[own], self.block_bytes, direct)
-
-            list(pool.map(share, range(VLLM_THREADS)))
-
-        # Its directories are made beforehand, as they exist in a store that has been in use.
-        for path in paths:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-        with ThreadPoolExecutor(VLLM_THREADS) as pool:
-            stored = timed(len(self.data), lambda: spread(io.batch_store_block, self.data))
-            loaded = self.load(lambda out: spread(io.batch_load_block, out))
-        return [("disk_store", stored), ("disk_load", loaded)]
+        with vllm_file_tier(self.dirs[0], self.count, self.block_bytes) as (store, load):
+            stored = timed(len(self.data), lambda: store(self.data))
+            return [("disk_store", stored), ("disk_load", self.load(load))]
 
     def prefix(self) -> Samples:
         keys = some_keys(100 * LOOKUP_KEYS)
@@ -150,4 +158,5 @@ def main() -> None:
         print(json.dumps(getattr(Job(data, **request), command)()), file=replies)
 
 
-main()
+if __name__ == "__main__":
+    main()
