@@ -220,7 +220,7 @@ def test_a_store_that_is_never_closed_is_flushed_at_exit(tmp_path):
         assert store.namespace("m").locate([b"k"]) == ["disk"]
 
 
-def test_the_stub_matches_the_module():
+def test_the_stub_matches_the_module(tmp_path):
     command = [sys.executable, "-m", "mypy.stubtest", "rewarm._native"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd="/")
-    assert result.returncode == 0, result.stdout
+    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert result.returncode == 0, result.stdout + result.stderr
