@@ -15,12 +15,10 @@ DISK = Feature("put to disk"), Feature("get from disk")
 
 
 def _through_dram(bench: Bench, work: Work, dtype: str, opener: Opener) -> tuple[float, float]:
-    with bench.scratch() as directory:
-        settings = Settings(directory, dram=work.budget_bytes(), dtype=dtype)
-        with closing(opener(settings)) as client:
-            touch_dram_pools()
-            out = work.into(bench.out)
-            put, get = client.put(work), client.get(out)
+    with closing(opener(bench.empty_dram()._replace(dtype=dtype))) as client:
+        touch_dram_pools()
+        out = work.into(bench.out)
+        put, get = client.put(work), client.get(out)
     check(out.memory, work.memory)
     return work.rate(put), work.rate(get)
 
