@@ -6,8 +6,9 @@ pytest.importorskip("safetensors.torch", reason="these tests need torch and safe
 
 
 @pytest.fixture(autouse=True)
-def always_clean(clean_environment):
-    pass
+def disk_budget(clean_environment, monkeypatch):
+    """With none, a file system that is nearly full would hold nothing."""
+    monkeypatch.setenv("REWARM_DISK", "1GiB")
 
 
 @pytest.fixture
