@@ -160,6 +160,11 @@ def test_a_wrong_region_or_endpoint_is_named(proxy, node, tmp_path, capfd):
     assert_named(cause, f"s3://{servers.BUCKET}", node, tmp_path, capfd)
 
 
+def test_a_missing_mount_is_named_and_not_made(node, tmp_path, capfd):
+    assert_named("is it mounted", (tmp_path / "nfs/rewarm").as_uri(), node, tmp_path, capfd)
+    assert not (tmp_path / "nfs").exists()
+
+
 def test_a_wrong_password_is_named(valkey, node, tmp_path, capfd):
     url = valkey.url.replace(valkey.PASSWORD, "wrong-secret")
     assert_named("password is missing or wrong", url, node, tmp_path, capfd)

@@ -4,6 +4,7 @@ use std::fs::{self, DirBuilder, Permissions};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -18,6 +19,9 @@ use crate::{Error, Result};
 pub struct Mount {
     objects: Objects,
     root: PathBuf,
+    /// The folder above the URL's. Without it, the URL is mistyped or nothing is mounted there.
+    above: PathBuf,
+    was_found: AtomicBool,
 }
 
 impl Mount {
@@ -26,7 +30,21 @@ impl Mount {
         let path = object_store::path::Path::from_absolute_path(&mount);
         let path = path.map_err(|why| Error::Invalid(format!("remote: {why}")))?;
         let files = Arc::new(LocalFileSystem::new().with_fsync(true));
-        Ok(Self { objects: Objects::new(url, (files, path), root)?, root: mount.join(root) })
+        Ok(Self {
+            objects: Objects::new(url, (files, path), root)?,
+            root: mount.join(root),
+            above: mount.parent().unwrap_or(&mount).into(),
+            was_found: false.into(),
+        })
+    }
+
+    fn check_found(&self) -> Result<(), Fault> {
+        if !self.was_found.load(Ordering::Relaxed) && !self.above.is_dir() {
+            let above = self.above.display();
+            return Err(Fault::Failed(format!("there is no folder {above}: is it mounted?")));
+        }
+        self.was_found.store(true, Ordering::Relaxed);
+        Ok(())
     }
 }
 
@@ -57,7 +75,10 @@ impl Backend for Mount {
     ) -> Result<u64, Fault> {
         loop {
             let end = step_end(*filled, into.len());
-            let size = self.objects.read(name, offset, &mut into[..end], filled, patience)?;
+            let size = match self.objects.read(name, offset, &mut into[..end], filled, patience) {
+                Err(Fault::Absent) => self.check_found().and(Err(Fault::Absent)),
+                read => read,
+            }?;
             if *filled < end || end == into.len() {
                 return Ok(size);
             }
@@ -72,6 +93,7 @@ impl Backend for Mount {
         let refused = |why: std::io::Error| {
             self.objects.fault(&object_store::Error::Generic { store: "mount", source: why.into() })
         };
+        self.check_found()?;
         let file = self.root.join(name);
         let folder = file.parent().expect("it is below the root");
         let is_shared =
