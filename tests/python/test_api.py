@@ -220,7 +220,7 @@ def test_a_store_that_is_never_closed_is_flushed_at_exit(tmp_path):
         assert store.namespace("m").locate([b"k"]) == ["disk"]
 
 
-def test_the_stub_matches_the_module(tmp_path):
+def test_the_stub_matches_the_module(cache):
     command = [sys.executable, "-m", "mypy.stubtest", "rewarm._native"]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    result = subprocess.run(command, capture_output=True, text=True, cwd=cache.mkdir("stubtest"))
     assert result.returncode == 0, result.stdout + result.stderr
