@@ -7,9 +7,13 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     KVConnectorHandshakeMetadata,
     KVConnectorWorkerMetadata,
 )
-from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import OffloadingWorkerMetadata
+from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
+    OffloadingConnectorMetadata,
+    OffloadingWorkerMetadata,
+)
 from vllm.v1.kv_offload.base import LoadStoreSpec, OffloadKey
 
+from rewarm.vllm.identity.adapters import Claim
 from rewarm.vllm.identity.namespace import Identity
 
 
@@ -40,6 +44,16 @@ class Runs(LoadStoreSpec):
     rival: tuple[float, float] | None = None
     """For a load that may prove slower than recomputing, the arguments of `Transfer.race`."""
     uploads: bool = True
+
+
+@dataclass
+class Orders(OffloadingConnectorMetadata):
+    """A step's jobs, with the adapters that its requests and its jobs rely on."""
+
+    computed_claims: set[Claim] = field(default_factory=set)
+    job_claims: dict[int, Claim] = field(default_factory=dict)
+    tickets: frozenset[str | None] = frozenset()
+    """The reloads of the weights that the scheduler has just begun to cache for."""
 
 
 class LoadEnd(NamedTuple):

@@ -61,15 +61,14 @@ def flag(extra: Mapping[str, Any], name: str) -> bool:
     return meaning
 
 
-def is_prepared(config: KVTransferConfig | None) -> bool:
+def is_prepared(config: KVTransferConfig) -> bool:
     """False for the short-lived copies that vLLM makes for a connector inside another."""
-    return config is not None and isinstance(config.kv_connector_module_path, _ModulePath)
+    return isinstance(config.kv_connector_module_path, _ModulePath)
 
 
 def open_store(config: KVTransferConfig | None, **overrides: Any) -> rewarm.Store:
-    """Opens the store that the settings name. Another connector's settings name none."""
-    is_ours = config is not None and str(config.kv_connector_module_path).startswith("rewarm.")
-    extra = config.kv_connector_extra_config if config is not None and is_ours else {}
+    """Opens the store that the plug-in's part of the configuration names, if there is one."""
+    extra = {} if config is None else config.kv_connector_extra_config
     settings = {name: extra[name] for name in rewarm.SETTINGS if extra.get(name) is not None}
     if not os.environ.get("REWARM_HBM"):
         settings.setdefault("hbm", 0)  # vLLM has already claimed the GPU's memory.

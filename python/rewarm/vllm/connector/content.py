@@ -1,12 +1,10 @@
 """The connector's hooks for what one request brings: an adapter, media or embeddings."""
 
 import weakref
-from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorMetadata
 from vllm.distributed.kv_transfer.kv_connector.v1.offloading.common import (
-    OffloadingConnectorMetadata,
     OffloadingWorkerMetadata,
 )
 from vllm.lora.request import LoRARequest
@@ -21,18 +19,8 @@ from rewarm.vllm.identity.bypass import Bypass
 from rewarm.vllm.identity.hashes import describe_embeddings, rehash
 from rewarm.vllm.identity.media import Media
 from rewarm.vllm.identity.namespace import fingerprint
-from rewarm.vllm.jobs import Report
+from rewarm.vllm.jobs import Orders, Report
 from rewarm.vllm.log import logger
-
-
-@dataclass
-class Orders(OffloadingConnectorMetadata):
-    """A step's jobs, with the adapters that its requests and its jobs rely on."""
-
-    computed_claims: set[Claim] = field(default_factory=set)
-    job_claims: dict[int, Claim] = field(default_factory=dict)
-    tickets: frozenset[str | None] = frozenset()
-    """The reloads of the weights that the scheduler has just begun to cache for."""
 
 
 class ContentConnector(ServingConnector):

@@ -22,13 +22,13 @@ from vllm.v1.request import Request
 import rewarm
 from rewarm.vllm import hooks
 from rewarm.vllm.config import settings
-from rewarm.vllm.connector.content import ContentConnector, Orders, own_connector
+from rewarm.vllm.connector.content import ContentConnector, own_connector
 from rewarm.vllm.connector.idle import IdleConnector
 from rewarm.vllm.identity.adapters import Audit
 from rewarm.vllm.identity.bypass import Bypass, check_engine, check_model
 from rewarm.vllm.identity.namespace import Identity, identify
 from rewarm.vllm.identity.provenance import WeightLoad, claim_load, note_call
-from rewarm.vllm.jobs import Greeting, Report
+from rewarm.vllm.jobs import Greeting, Orders, Report
 from rewarm.vllm.log import logger
 from rewarm.vllm.worker.speed import time_matrix_product
 

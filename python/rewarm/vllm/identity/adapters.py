@@ -17,6 +17,7 @@ from vllm.lora.request import LoRARequest
 
 import rewarm
 from rewarm._native import Checkpoint
+from rewarm.vllm import hooks
 from rewarm.vllm.identity.bypass import Bypass
 
 _FILES = _CONFIG, _TENSORS = "adapter_config.json", "adapter_model.safetensors"
@@ -77,11 +78,13 @@ class Audit:
     """A worker's side."""
 
     def __init__(self, memo_dir: str) -> None:
+        from vllm.lora.worker_manager import WorkerLoRAManager
+
         self._memo_dir = memo_dir
         self._loaded: dict[int, str | None] = {}
         self._broken: set[str] = set()
         self._news: tuple[dict[int, str | None], set[str]] = {}, set()
-        _watch_loads()
+        hooks.around(WorkerLoRAManager, "_load_adapter", _note_load)
         _audits.add(self)
 
     def check(self, computed: Iterable[Claim]) -> None:
@@ -147,26 +150,18 @@ def _recall(folder: Path, is_3d: bool, memo_dir: str, _state: object) -> str:
     return _open(folder, is_3d)(memo_dir)
 
 
-@functools.cache
-def _watch_loads() -> None:
+def _note_load(load_adapter: Any, /, manager: Any, lora_request: LoRARequest) -> Any:
     from vllm.lora.utils import get_adapter_absolute_path
-    from vllm.lora.worker_manager import WorkerLoRAManager
 
-    load_adapter = WorkerLoRAManager._load_adapter
-
-    @functools.wraps(load_adapter)
-    def noting_load(manager: WorkerLoRAManager, lora_request: LoRARequest) -> Any:
-        name = None
-        # A subclass may carry its tensors with it.
-        if type(lora_request) is LoRARequest:
-            try:
-                folder = Path(get_adapter_absolute_path(lora_request.lora_path))
-                name = _open(folder, lora_request.is_3d_lora_weight)
-            except (OSError, ValueError, rewarm.Error):
-                pass  # vLLM's own load says what is wrong, if anything is.
-        adapter = load_adapter(manager, lora_request)
-        for audit in _audits:
-            audit._note(lora_request.lora_int_id, name)
-        return adapter
-
-    setattr(WorkerLoRAManager, "_load_adapter", noting_load)  # noqa: B010
+    name = None
+    # A subclass may carry its tensors with it.
+    if type(lora_request) is LoRARequest:
+        try:
+            folder = Path(get_adapter_absolute_path(lora_request.lora_path))
+            name = _open(folder, lora_request.is_3d_lora_weight)
+        except (OSError, ValueError, rewarm.Error):
+            pass  # vLLM's own load says what is wrong, if anything is.
+    adapter = load_adapter(manager, lora_request)
+    for audit in _audits:
+        audit._note(lora_request.lora_int_id, name)
+    return adapter

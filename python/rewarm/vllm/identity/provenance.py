@@ -18,6 +18,7 @@ from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
 import rewarm
 from rewarm._native import Checkpoint
+from rewarm.vllm import hooks
 from rewarm.vllm.config.nesting import own_config
 from rewarm.vllm.identity.bypass import Bypass
 
@@ -128,56 +129,51 @@ def _noting(loader: BaseModelLoader, model_config: ModelConfig) -> Iterator[_Rea
         _under_way.reset(token)
 
 
-@functools.cache
 def observe_loads() -> None:
     """Notes each load that this process makes from now on for an engine that uses rewarm."""
-    load_model, reload_model = BaseModelLoader.load_model, BaseModelLoader.reload_model
-    prepare_weights = DefaultModelLoader._prepare_weights
-    get_all_weights = DefaultModelLoader.get_all_weights
+    hooks.around(BaseModelLoader, "load_model", _note_load)
+    hooks.around(BaseModelLoader, "reload_model", _note_reload)
+    hooks.around(DefaultModelLoader, "_prepare_weights", _note_files)
+    hooks.around(DefaultModelLoader, "get_all_weights", _note_names)
 
-    @functools.wraps(load_model)
-    def noting_load(
-        loader: Any, vllm_config: VllmConfig, model_config: ModelConfig, *args: Any, **kw: Any
-    ) -> Any:
-        if own_config(vllm_config.kv_transfer_config) is None:
-            return load_model(loader, vllm_config, model_config, *args, **kw)
-        with _noting(loader, model_config) as reading:
-            model = load_model(loader, vllm_config, model_config, *args, **kw)
-        reading.model_class = type(model)
-        _unclaimed.append(reading)
-        return model
 
-    @functools.wraps(reload_model)
-    def noting_reload(
-        loader: Any, vllm_config: VllmConfig, model_config: ModelConfig, *args: Any, **kw: Any
-    ) -> None:
-        if not _claimed or not kw.get("is_checkpoint_format", True):
-            reload_model(loader, vllm_config, model_config, *args, **kw)
-            return
-        with _noting(loader, model_config) as reading:
-            reload_model(loader, vllm_config, model_config, *args, **kw)
-        for load in _claimed:
-            load._note_reload(reading)
+def _note_load(
+    load: Any, /, loader: Any, vllm_config: VllmConfig, model_config: Any, *args: Any, **kw: Any
+) -> Any:
+    if own_config(vllm_config.kv_transfer_config) is None:
+        return load(loader, vllm_config, model_config, *args, **kw)
+    with _noting(loader, model_config) as reading:
+        model = load(loader, vllm_config, model_config, *args, **kw)
+    reading.model_class = type(model)
+    _unclaimed.append(reading)
+    return model
 
-    @functools.wraps(prepare_weights)
-    def noting_files(*args: Any, **kw: Any) -> Any:
-        prepared = prepare_weights(*args, **kw)
-        if (reading := _under_way.get()) is not None:
-            reading.will_read(prepared[1])
-        return prepared
 
-    @functools.wraps(get_all_weights)
-    def noting_names(*args: Any, **kw: Any) -> Iterator[Any]:
-        reading = _under_way.get()
-        for named in get_all_weights(*args, **kw):
-            if reading is not None:
-                reading.tensor_names.add(named[0])
-            yield named
+def _note_reload(
+    reload: Any, /, loader: Any, vllm_config: VllmConfig, model_config: Any, *args: Any, **kw: Any
+) -> None:
+    if not _claimed or not kw.get("is_checkpoint_format", True):
+        reload(loader, vllm_config, model_config, *args, **kw)
+        return
+    with _noting(loader, model_config) as reading:
+        reload(loader, vllm_config, model_config, *args, **kw)
+    for load in _claimed:
+        load._note_reload(reading)
 
-    setattr(BaseModelLoader, "load_model", noting_load)  # noqa: B010
-    setattr(BaseModelLoader, "reload_model", noting_reload)  # noqa: B010
-    setattr(DefaultModelLoader, "_prepare_weights", noting_files)  # noqa: B010
-    setattr(DefaultModelLoader, "get_all_weights", noting_names)  # noqa: B010
+
+def _note_files(prepare_weights: Any, /, *args: Any, **kw: Any) -> Any:
+    prepared = prepare_weights(*args, **kw)
+    if (reading := _under_way.get()) is not None:
+        reading.will_read(prepared[1])
+    return prepared
+
+
+def _note_names(get_all_weights: Any, /, *args: Any, **kw: Any) -> Iterator[Any]:
+    reading = _under_way.get()
+    for named in get_all_weights(*args, **kw):
+        if reading is not None:
+            reading.tensor_names.add(named[0])
+        yield named
 
 
 def claim_load(config: VllmConfig) -> WeightLoad:
@@ -230,13 +226,9 @@ def _watch_worker() -> None:
 
 @functools.cache
 def _watch(owner: type, name: str, when: Callable[..., bool] | None = None) -> None:
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def noting_change(instance: Any, *args: Any, **kw: Any) -> Any:
+    def note_change(_instance: Any, /, *args: Any, **kw: Any) -> None:
         if when is None or when(*args, **kw):
             for load in _claimed:
                 load._note_change(name)
-        return method(instance, *args, **kw)
 
-    setattr(owner, name, noting_change)
+    hooks.before(owner, name, note_change)
