@@ -250,6 +250,22 @@ rewarm_status rewarm_put(const rewarm_namespace *kv, const rewarm_batch *batch);
 // Ownership: nothing touches the fragments once it returns, on a GPU too. Threads: any.
 rewarm_status rewarm_get(const rewarm_namespace *kv, const rewarm_batch *batch, bool *hits);
 
+// Starts a put, and returns at once. With a DRAM tier, the transfer ends without waiting for the
+// disk. Its results say which blocks were accepted.
+//
+// Ownership: the batch and its arrays are copied. The fragments' memory is borrowed until the
+// transfer has ended or is freed. Free `*transfer` with rewarm_transfer_free. Threads: any.
+rewarm_status rewarm_start_put(const rewarm_namespace *kv,
+                               const rewarm_batch *batch,
+                               rewarm_transfer **transfer);
+
+// Starts a get, and returns at once. The transfer's results say which keys hit.
+//
+// Ownership: as for rewarm_start_put. Threads: any.
+rewarm_status rewarm_start_get(const rewarm_namespace *kv,
+                               const rewarm_batch *batch,
+                               rewarm_transfer **transfer);
+
 // Counts the leading keys that are present in any tier. It is a hint: a get may still miss. With a
 // remote, it waits up to three seconds for that one's answer.
 //
@@ -276,22 +292,6 @@ rewarm_status rewarm_locate(const rewarm_namespace *kv,
 //
 // Ownership: nothing changes hands. Threads: any.
 rewarm_status rewarm_touch(const rewarm_namespace *kv, const rewarm_key *keys, size_t key_count);
-
-// Starts a put, and returns at once. With a DRAM tier, the transfer ends without waiting for the
-// disk. Its results say which blocks were accepted.
-//
-// Ownership: the batch and its arrays are copied. The fragments' memory is borrowed until the
-// transfer has ended or is freed. Free `*transfer` with rewarm_transfer_free. Threads: any.
-rewarm_status rewarm_start_put(const rewarm_namespace *kv,
-                               const rewarm_batch *batch,
-                               rewarm_transfer **transfer);
-
-// Starts a get, and returns at once. The transfer's results say which keys hit.
-//
-// Ownership: as for rewarm_start_put. Threads: any.
-rewarm_status rewarm_start_get(const rewarm_namespace *kv,
-                               const rewarm_batch *batch,
-                               rewarm_transfer **transfer);
 
 // Starts what rewarm_prefix does, and returns at once. The transfer's results say which keys are
 // present, so the prefix ends at the first that is false.

@@ -16,8 +16,11 @@ mod store;
 
 mod report;
 
-mod batch;
 mod namespace;
+
+mod batch;
+mod blocks;
+mod chains;
 mod transfer;
 
 mod model;

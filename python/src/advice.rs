@@ -45,7 +45,7 @@ impl Advisor {
         prefill: (f64, f64),
         reads_remote: bool,
     ) -> PyResult<Restore> {
-        let held = strands.iter().map(|(_, keys, ..)| Keys::new(Some(keys)));
+        let held = strands.iter().map(|(_, keys, ..)| Keys::new(keys));
         let held = held.collect::<PyResult<Vec<_>>>()?;
         let keys: Vec<_> = held.iter().map(Keys::slices).collect();
         let mut native = Vec::new();
@@ -107,7 +107,7 @@ impl Restore {
 
     /// The tier that each key came from, before any fetching ahead.
     fn sources(&self, namespace: &Namespace, keys: &Object<'_>) -> PyResult<Vec<Option<Tier>>> {
-        let tiers = self.0.sources(&namespace.inner, &Keys::new(Some(keys))?.slices());
+        let tiers = self.0.sources(&namespace.inner, &Keys::new(keys)?.slices());
         Ok(tiers.map_err(raise)?.into_iter().map(|tier| tier.map(TierKind::name)).collect())
     }
 
@@ -136,7 +136,7 @@ impl Watch {
 
     /// The index and tier of each copy that is new to the watch, and whether all are on disk.
     fn arrivals(&self, keys: &Object<'_>) -> PyResult<(Vec<(usize, Tier)>, bool)> {
-        let keys = Keys::new(Some(keys))?;
+        let keys = Keys::new(keys)?;
         let (arrivals, is_on_disk) = self.with(|watch| watch.arrivals(&keys.slices()))?;
         Ok((arrivals.into_iter().map(|(at, tier)| (at, tier.name())).collect(), is_on_disk))
     }

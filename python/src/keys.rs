@@ -5,11 +5,11 @@ use pyo3::types::{PyByteArray, PyBytes, PyMemoryView, PyString};
 
 use crate::error::expected;
 
+#[derive(Default)]
 pub struct Keys<'py>(Vec<Bound<'py, PyBytes>>);
 
 impl<'py> Keys<'py> {
-    pub fn new(keys: Option<&Bound<'py, PyAny>>) -> PyResult<Self> {
-        let Some(keys) = keys else { return Ok(Self(Vec::new())) };
+    pub fn new(keys: &Bound<'py, PyAny>) -> PyResult<Self> {
         let refused = || expected("keys must be a list of bytes", keys);
         if keys.is_instance_of::<PyBytes>() || keys.is_instance_of::<PyString>() {
             return Err(refused());

@@ -32,7 +32,8 @@ impl Namespace {
         stream: Option<usize>,
     ) -> PyResult<Transfer> {
         let py = keys.py();
-        let (keys, after) = (Keys::new(Some(keys))?, Keys::new(after)?);
+        let (keys, after) =
+            (Keys::new(keys)?, after.map(Keys::new).transpose()?.unwrap_or_default());
         let (keys, after) = (keys.slices(), after.slices());
         let Held { blocks, dtype, holds } = Held::new(blocks, keys.len(), role, stream)?;
         let inner = if self.infers_dtype { &self.inner.with_dtype(dtype) } else { &self.inner };
@@ -51,7 +52,7 @@ impl Namespace {
         may_wait: bool,
         call: impl FnOnce(&[&[u8]]) -> rewarm::Result<T> + Send,
     ) -> PyResult<T> {
-        let held = Keys::new(Some(keys))?;
+        let held = Keys::new(keys)?;
         let slices = held.slices();
         let call = || call(&slices);
         if slices.len() < DETACH_KEYS && !may_wait { call() } else { keys.py().detach(call) }
@@ -116,10 +117,8 @@ impl Namespace {
 
     /// Starts asking which keys of a chain are present, on the remote too.
     fn start_lookup(&self, keys: Object<'_, '_>) -> PyResult<Transfer> {
-        Ok(Transfer::new(
-            Self::with_keys(keys, false, |keys| self.inner.begin_lookup(keys))?,
-            Vec::new(),
-        ))
+        let running = Self::with_keys(keys, false, |keys| self.inner.begin_lookup(keys))?;
+        Ok(Transfer::new(running, Vec::new()))
     }
 
     /// The fastest tier that holds each key, or `None`. A hint.
