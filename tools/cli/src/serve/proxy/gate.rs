@@ -24,6 +24,22 @@ pub enum Refusal {
     ShuttingDown,
 }
 
+impl State {
+    pub const NAMES: [&str; 5] = ["asleep", "starting", "awake", "stopping", "backing_off"];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+}
+
+impl Refusal {
+    pub const NAMES: [&str; 4] = ["unauthorized", "queue_full", "queue_timeout", "shutting_down"];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+}
+
 #[derive(Clone)]
 pub struct Status {
     pub state: State,

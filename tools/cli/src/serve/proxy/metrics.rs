@@ -1,8 +1,12 @@
-//! The proxy's metrics, in Prometheus's text format, so that they can follow vLLM's in one page.
+//! The proxy's metrics, which follow vLLM's in one page.
 
-use std::fmt::{Display, Write};
-use std::sync::{Mutex, MutexGuard};
 use std::time::Duration;
+
+use prometheus::core::Collector;
+use prometheus::{
+    Gauge, GaugeVec, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry,
+    TextEncoder,
+};
 
 use super::gate::{Gate, Refusal, State};
 
@@ -19,152 +23,96 @@ pub enum Phase {
 }
 
 const PHASES: [&str; 5] = ["prepare", "imports", "engine", "prefixes", "weights"];
-const STATES: [&str; 5] = ["asleep", "starting", "awake", "stopping", "backing_off"];
-const REFUSALS: [&str; 4] = ["unauthorized", "queue_full", "queue_timeout", "shutting_down"];
 
-impl State {
-    pub fn name(self) -> &'static str {
-        STATES[self as usize]
-    }
-}
-
-impl Refusal {
-    pub fn name(self) -> &'static str {
-        REFUSALS[self as usize]
-    }
-}
-
-#[derive(Default)]
-pub struct Histogram {
-    within: [u64; BUCKET_SECONDS.len()],
-    count: u64,
-    sum: Duration,
-}
-
-#[derive(Default)]
-pub struct Counts {
-    passed: u64,
-    refused: [u64; REFUSALS.len()],
-    waits: Histogram,
-    pub starts: u64,
-    pub failures: u64,
-    pub unclean_stops: u64,
+pub struct Metrics {
+    pub passed: IntCounter,
+    pub waits: Histogram,
+    pub starts: IntCounter,
+    pub failures: IntCounter,
     pub wakes: Histogram,
-    pub phases: [Duration; PHASES.len()],
-    pub has_compile_cache: bool,
-    pub last_stop: Duration,
+    pub has_compile_cache: Gauge,
+    pub last_stop: Gauge,
+    pub unclean_stops: IntCounter,
+    refused: IntCounterVec,
+    phases: GaugeVec,
+    states: GaugeVec,
+    queued: Gauge,
+    capacity: Gauge,
+    active: Gauge,
+    registry: Registry,
 }
 
-#[derive(Default)]
-pub struct Metrics(Mutex<Counts>);
-
-struct Page(String);
-
-impl Histogram {
-    pub fn add(&mut self, time: Duration) {
-        for (count, seconds) in self.within.iter_mut().zip(BUCKET_SECONDS) {
-            *count += u64::from(time.as_secs_f64() <= seconds.into());
-        }
-        (self.count, self.sum) = (self.count + 1, self.sum + time);
-    }
-}
-
-impl Page {
-    fn head(&mut self, name: &str, kind: &str, help: &str) {
-        let _ = write!(
-            self.0,
-            "# HELP rewarm_serve_{name} {help}\n# TYPE rewarm_serve_{name} {kind}\n"
-        );
-    }
-
-    fn line(&mut self, series: impl Display, value: impl Display) {
-        let _ = writeln!(self.0, "rewarm_serve_{series} {value}");
-    }
-
-    fn labelled<V: Display>(
-        &mut self,
-        name: &str,
-        help: &str,
-        values: impl IntoIterator<Item = (String, V)>,
-    ) {
-        self.head(name, if name.ends_with("_total") { "counter" } else { "gauge" }, help);
-        values.into_iter().for_each(|(label, value)| self.line(format!("{name}{label}"), value));
-    }
-
-    fn one(&mut self, name: &str, help: &str, value: impl Display) {
-        self.labelled(name, help, [(String::new(), value)]);
-    }
-
-    fn histogram(&mut self, name: &str, help: &str, histogram: &Histogram) {
-        self.head(name, "histogram", help);
-        for (count, seconds) in histogram.within.iter().zip(BUCKET_SECONDS) {
-            self.line(format!("{name}_bucket{{le=\"{seconds}\"}}"), count);
-        }
-        self.line(format!("{name}_bucket{{le=\"+Inf\"}}"), histogram.count);
-        self.line(format!("{name}_sum"), histogram.sum.as_secs_f64());
-        self.line(format!("{name}_count"), histogram.count);
-    }
-}
-
-fn labels<const N: usize>(name: &str, values: [&str; N]) -> impl Iterator<Item = String> {
-    values.map(|value| format!("{{{name}=\"{value}\"}}")).into_iter()
+fn register<C: Collector + Clone + 'static>(
+    registry: &Registry,
+    metric: prometheus::Result<C>,
+) -> C {
+    let metric = metric.expect("its name is valid");
+    registry.register(Box::new(metric.clone())).expect("its name is its own");
+    metric
 }
 
 impl Metrics {
-    pub fn counts(&self) -> MutexGuard<'_, Counts> {
-        self.0.lock().expect("no holder panics")
+    pub fn new() -> Self {
+        let registry = Registry::new();
+        let opts = |name: &str, help: &str| Opts::new(name, help).namespace("rewarm_serve");
+        let counter = |name, help| register(&registry, IntCounter::with_opts(opts(name, help)));
+        let gauge = |name, help| register(&registry, Gauge::with_opts(opts(name, help)));
+        let gauges = |name, by, help| register(&registry, GaugeVec::new(opts(name, help), &[by]));
+        let histogram = |name, help| {
+            let buckets = BUCKET_SECONDS.map(f64::from).into();
+            let opts = HistogramOpts::from(opts(name, help)).buckets(buckets);
+            register(&registry, Histogram::with_opts(opts))
+        };
+        let refused = opts("refused_requests_total", "Requests that the proxy refused.");
+        let metrics = Self {
+            passed: counter("requests_total", "Requests that were passed to vLLM."),
+            waits: histogram("queue_wait_seconds", "How long requests waited for a start."),
+            starts: counter("starts_total", "Starts of vLLM."),
+            failures: counter("failures_total", "Runs that crashed, hung or never came up."),
+            wakes: histogram("wake_seconds", "From a start until vLLM answered."),
+            has_compile_cache: gauge("compile_cache_restored", "1 if the latest start had one."),
+            last_stop: gauge("stop_seconds", "How long the latest stop took."),
+            unclean_stops: counter("unclean_stops_total", "Stops that killed or did not flush."),
+            refused: register(&registry, IntCounterVec::new(refused, &["reason"])),
+            phases: gauges("wake_phase_seconds", "phase", "The phases of the latest start."),
+            states: gauges("state", "state", "1 for the state that vLLM is in."),
+            queued: gauge("queued_requests", "Requests that wait for vLLM to start."),
+            capacity: gauge("queue_capacity", "How many requests may wait."),
+            active: gauge("active_requests", "Requests that vLLM is answering."),
+            registry,
+        };
+        // A series that first appears with a value would hide that value from a rate.
+        for name in Refusal::NAMES {
+            metrics.refused.with_label_values(&[name]).reset();
+        }
+        metrics.clear_phases();
+        metrics
     }
 
     pub fn refuse(&self, refusal: Refusal) {
-        self.counts().refused[refusal as usize] += 1;
-    }
-
-    pub fn pass(&self, wait: Option<Duration>) {
-        let mut counts = self.counts();
-        counts.passed += 1;
-        wait.into_iter().for_each(|wait| counts.waits.add(wait));
+        self.refused.with_label_values(&[refusal.name()]).inc();
     }
 
     pub fn time(&self, phase: Phase, time: Duration) {
-        self.counts().phases[phase as usize] = time;
+        self.phase(phase).set(time.as_secs_f64());
+    }
+
+    pub fn phase(&self, phase: Phase) -> Gauge {
+        self.phases.with_label_values(&[PHASES[phase as usize]])
+    }
+
+    pub fn clear_phases(&self) {
+        PHASES.iter().for_each(|name| self.phases.with_label_values(&[name]).set(0.0));
     }
 
     pub fn text(&self, gate: &Gate) -> String {
-        let (counts, status, mut page) = (self.counts(), gate.status(), Page(String::new()));
-        let states = STATES.map(|name| u8::from(name == status.state.name()));
-        let phases = labels("phase", PHASES).zip(counts.phases.map(|it| it.as_secs_f64()));
-        let refused = labels("reason", REFUSALS).zip(counts.refused);
-        let restored = u8::from(counts.has_compile_cache);
-        page.labelled(
-            "state",
-            "1 for the state that vLLM is in.",
-            labels("state", STATES).zip(states),
-        );
-        page.one("queued_requests", "Requests that wait for vLLM to start.", status.queued);
-        page.one("queue_capacity", "How many requests may wait.", gate.queue_size);
-        page.one("active_requests", "Requests that vLLM is answering.", status.active);
-        page.one("requests_total", "Requests that were passed to vLLM.", counts.passed);
-        page.labelled("refused_requests_total", "Requests that the proxy refused.", refused);
-        page.histogram(
-            "queue_wait_seconds",
-            "How long requests waited for a start.",
-            &counts.waits,
-        );
-        page.one("starts_total", "Starts of vLLM.", counts.starts);
-        page.one(
-            "failures_total",
-            "Runs of vLLM that crashed, hung or never came up.",
-            counts.failures,
-        );
-        page.histogram("wake_seconds", "From a start until vLLM answered.", &counts.wakes);
-        page.labelled("wake_phase_seconds", "The phases of the latest start.", phases);
-        page.one("compile_cache_restored", "1 if the latest start had a compile cache.", restored);
-        page.one("stop_seconds", "How long the latest stop took.", counts.last_stop.as_secs_f64());
-        page.one(
-            "unclean_stops_total",
-            "Stops that killed vLLM or did not flush.",
-            counts.unclean_stops,
-        );
-        page.0
+        let status = gate.status();
+        for name in State::NAMES {
+            self.states.with_label_values(&[name]).set((name == status.state.name()).into());
+        }
+        self.queued.set(status.queued.into());
+        self.active.set(status.active.into());
+        self.capacity.set(gate.queue_size.into());
+        TextEncoder.encode_to_string(&self.registry.gather()).expect("every metric has a series")
     }
 }

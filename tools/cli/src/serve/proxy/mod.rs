@@ -54,7 +54,7 @@ pub fn run(options: &Options, arguments: &Arguments) -> Outcome {
     let proxy: &Proxy = Box::leak(Box::new(Proxy {
         frontend: Frontend::read(arguments)?,
         gate: Gate::new(options.queue_size, options.start_asleep),
-        metrics: Metrics::default(),
+        metrics: Metrics::new(),
         remembered: Mutex::default(),
         queue_timeout: options.queue_timeout,
         client_timeout: options.client_timeout,

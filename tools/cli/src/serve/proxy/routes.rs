@@ -163,7 +163,10 @@ impl Proxy {
             Ok(both) => both,
             Err(refusal) => return self.refuse(refusal),
         };
-        self.metrics.pass(must_wait.then(|| arrived_at.elapsed()));
+        self.metrics.passed.inc();
+        if must_wait {
+            self.metrics.waits.observe(arrived_at.elapsed().as_secs_f64());
+        }
         upstream::forward(stream, request, Some(ticket)).await.unwrap_or_else(|error| {
             match std::error::Error::source(&error).filter(|_| error.is_user()) {
                 Some(cause) => unread(cause),

@@ -9,7 +9,7 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::{Child, Command};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use tempfile::TempDir;
@@ -71,6 +71,18 @@ fn for_vllm(mut arguments: Arguments, folder: &Path) -> anyhow::Result<Vec<OsStr
     Ok(arguments.words)
 }
 
+/// Its exit status. Gives up on a keeper that a hung disk keeps from ending.
+fn reap(keeper: &mut Child, patience: Duration) -> Option<i32> {
+    let deadline = Instant::now() + patience;
+    while Instant::now() < deadline {
+        if let Some(status) = keeper.try_wait().ok()? {
+            return status.code();
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    None
+}
+
 impl Run {
     pub fn start(arguments: &Arguments, recompiles: bool) -> anyhow::Result<Self> {
         let mut folder = tempfile::Builder::new();
@@ -106,18 +118,6 @@ impl Run {
         let _ = self.line.get_mut().write_all(&messages::line(&order)).await;
     }
 
-    /// Gives up on a keeper that a hung disk keeps from ending.
-    fn reap(&mut self) -> Option<i32> {
-        let deadline = std::time::Instant::now() + EXIT_PATIENCE;
-        while std::time::Instant::now() < deadline {
-            if let Some(status) = self.keeper.try_wait().ok()? {
-                return status.code();
-            }
-            std::thread::sleep(Duration::from_millis(5));
-        }
-        None
-    }
-
     /// Collects the keeper, or with `kills` kills it first, and ends whatever it has left.
     /// Returns its exit status, if it exited by itself.
     pub async fn end(mut self, kills: bool) -> Option<i32> {
@@ -125,14 +125,27 @@ impl Run {
             if kills {
                 let _ = self.keeper.kill();
             }
-            let status = self.reap();
+            let status = reap(&mut self.keeper, EXIT_PATIENCE);
             if status.is_none_or(|status| status != 0) {
                 let patience = if kills { Duration::ZERO } else { ORPHAN_PATIENCE };
-                self.family.end(std::time::Instant::now() + patience);
+                self.family.end(Instant::now() + patience);
             }
             drop(self);
             status
         };
         tokio::task::spawn_blocking(end).await.expect("it does not panic")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_keeper_that_does_not_end_is_given_up() {
+        let mut keeper = Command::new("cat").stdin(std::process::Stdio::piped()).spawn().unwrap();
+        assert_eq!(reap(&mut keeper, Duration::from_millis(20)), None);
+        drop(keeper.stdin.take());
+        assert_eq!(reap(&mut keeper, Duration::from_secs(600)), Some(0));
     }
 }

@@ -63,7 +63,7 @@ pub async fn run(proxy: &'static Proxy, options: &Options, arguments: &Arguments
             return Ok(true);
         }
         say("starting vLLM");
-        proxy.metrics.counts().starts += 1;
+        proxy.metrics.starts.inc();
         gate.enter(State::Starting);
         supervisor.tries += 1;
         // A cache that makes vLLM fail would do so for ever.
@@ -89,13 +89,13 @@ impl Supervisor<'_> {
     /// Follows a run until it is time to stop it.
     async fn attend(&mut self, run: &mut Run) -> End {
         let (proxy, socket, began) = (self.proxy, run.socket.clone(), Instant::now());
-        proxy.metrics.counts().phases = Default::default();
+        proxy.metrics.clear_phases();
         proxy.gate.change(|status| status.expected_at = self.last_wake.map(|time| began + time));
         let follow = async {
             loop {
                 match run.report().await {
                     Some(Report::Launched { has_compile_cache }) => {
-                        proxy.metrics.counts().has_compile_cache = has_compile_cache;
+                        proxy.metrics.has_compile_cache.set(has_compile_cache.into());
                         proxy.metrics.time(Phase::Prepare, began.elapsed());
                     }
                     Some(Report::Weights(time)) => proxy.metrics.time(Phase::Weights, time),
@@ -143,10 +143,10 @@ impl Supervisor<'_> {
             let answer = upstream::fetch(frontend, socket, path).await;
             remembered.lock().expect("no holder panics").extend(answer.map(|body| (path, body)));
         }
-        let prepare = metrics.counts().phases[Phase::Prepare as usize];
+        let prepare = Duration::from_secs_f64(metrics.phase(Phase::Prepare).get());
         metrics.time(Phase::Imports, (bound_at - began).saturating_sub(prepare));
         metrics.time(Phase::Engine, bound_at.elapsed());
-        metrics.counts().wakes.add(began.elapsed());
+        metrics.wakes.observe(began.elapsed().as_secs_f64());
         say(format!("vLLM is up after {:.1} s", began.elapsed().as_secs_f64()));
         gate.change(|status| {
             (status.state, status.socket) = (State::Awake, Some(socket.clone()));
@@ -247,9 +247,8 @@ impl Supervisor<'_> {
             }
         };
         let exit = run.end(has_overrun).await;
-        let mut counts = metrics.counts();
-        counts.last_stop = began.elapsed();
-        counts.unclean_stops += u64::from(exit != Some(0) && !has_failed);
+        metrics.last_stop.set(began.elapsed().as_secs_f64());
+        metrics.unclean_stops.inc_by((exit != Some(0) && !has_failed).into());
         exit
     }
 
@@ -260,7 +259,7 @@ impl Supervisor<'_> {
 
     async fn back_off(&self, why: &str, exit: Option<i32>) -> anyhow::Result<()> {
         let gate = &self.proxy.gate;
-        self.proxy.metrics.counts().failures += 1;
+        self.proxy.metrics.failures.inc();
         // A keeper that could not even be started has had no stop.
         gate.change(|status| status.failures += u32::from(status.state == State::Starting));
         let status = gate.status();
