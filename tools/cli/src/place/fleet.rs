@@ -1,6 +1,6 @@
 //! The nodes and workloads of a fleet's file.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::num::NonZeroU16;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -176,7 +176,7 @@ impl Fleet {
         let limits = Shares::from_fractions([memory, bandwidth, compute, link].map(limit));
         let mut fleet = Self { limits, nodes: Vec::new(), gpus: Vec::new(), workloads: Vec::new() };
 
-        let mut names = HashSet::new();
+        let (mut names, mut holders) = (HashSet::new(), HashMap::<_, BTreeSet<_>>::new());
         for (node, entry) in file.node.iter().enumerate() {
             let (fail, entry) = (|cause| document.error(entry.span().start, cause), entry.as_ref());
             let gpus = entry.gpus(document).map_err(|error| format!("{error:#}"));
@@ -186,6 +186,9 @@ impl Fleet {
             ensure!(first + gpus.len() <= MAX_COUNT, fail("a fleet has at most 10,000 GPUs"));
             fleet.gpus.extend(gpus.iter().cloned().map(|(id, running)| Gpu { node, id, running }));
             fleet.nodes.push(Node { name: entry.name.clone(), gpus: first..fleet.gpus.len() });
+            for model in &entry.models {
+                holders.entry(model.to_ascii_lowercase()).or_default().insert(node);
+            }
         }
         names.clear();
         for entry in &file.workload {
@@ -193,18 +196,14 @@ impl Fleet {
             let shares = entry.shares(document).map_err(|error| format!("{error:#}"));
             ensure!(names.insert(&entry.name), fail("another workload has this one's name"));
             ensure!(names.len() <= MAX_COUNT, fail("a fleet has at most 10,000 workloads"));
-            let holds = |node: &usize| {
-                let is_its =
-                    |held: &String| entry.model.iter().any(|it| it.eq_ignore_ascii_case(held));
-                file.node[*node].as_ref().models.iter().any(is_its)
-            };
+            let held = entry.model.as_ref().and_then(|it| holders.get(&it.to_ascii_lowercase()));
             fleet.workloads.push(Workload {
                 name: entry.name.clone(),
                 shares: *shares.as_ref().map_err(|cause| fail(cause))?,
                 gpus: entry.gpus.map_or(1, |count| count.get().into()),
                 latency_sensitive: entry.latency_sensitive,
                 model: entry.model.clone(),
-                holders: (0..file.node.len()).filter(holds).collect(),
+                holders: held.into_iter().flatten().copied().collect(),
             });
         }
         Ok(fleet)

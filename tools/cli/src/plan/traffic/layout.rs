@@ -1,9 +1,14 @@
 //! Finds the table in a CSV file: its separator, its header, its rows and its two columns.
 
+use std::collections::BTreeSet;
+
 use csv_core::{ReadFieldResult, ReaderBuilder};
 
 use super::numbers::is_number;
 use super::times::{is_date, is_time};
+
+/// How much of a row an error shows.
+const QUOTED_CELLS: usize = 8;
 
 pub struct Row {
     pub line: u64,
@@ -27,7 +32,8 @@ impl Row {
     }
 
     fn is_data(&self) -> bool {
-        let has_number = |but| self.filled().any(|(column, it)| column != but && is_number(it));
+        let numbers: Vec<_> = self.filled().filter(|(_, it)| is_number(it)).take(2).collect();
+        let has_number = |but| numbers.iter().any(|&(column, _)| column != but);
         self.filled().any(|(column, cell)| has_number(column) && is_time(cell))
     }
 
@@ -81,9 +87,9 @@ pub fn columns(
 ) -> Result<(Vec<usize>, usize), Fault> {
     let first = data.iter().find(|row| row.is_data()).unwrap_or(&data[0]);
     let name = |column| header.map_or(String::new(), |row| row.cell(column).to_lowercase());
-    let all: Vec<_> =
+    let all: BTreeSet<_> =
         header.unwrap_or(first).filled().chain(first.filled()).map(|it| it.0).collect();
-    let all = || (0..=all.iter().copied().max().unwrap_or(0)).filter(|it| all.contains(it));
+    let all = || all.iter().copied();
     let is_named_time = |column| {
         let name = name(column);
         let words = ["time", "timestamp", "date", "datetime", "hour", "zeit", "uhrzeit", "stunde"];
@@ -128,10 +134,9 @@ pub fn columns(
 pub fn table(rows: &[Row]) -> Result<(Option<&Row>, Vec<&Row>), Fault> {
     let Some(first) = rows.iter().position(Row::is_data) else {
         let Row { line, cells } = &rows[rows.len() / 2];
-        return Err((
-            *line,
-            format!("{cells:?} is not a time and a number, like 2026-03-02 08:00,1500"),
-        ));
+        let cells = &cells[..cells.len().min(QUOTED_CELLS)];
+        let cause = format!("{cells:?} is not a time and a number, like 2026-03-02 08:00,1500");
+        return Err((*line, cause));
     };
     let header = rows[..first].iter().rposition(Row::is_labels);
     let body = &rows[header.map_or(first, |place| place + 1)..];
