@@ -1,5 +1,6 @@
 """Finds the vendors' headers and compilers, and builds the test driver."""
 
+import fcntl
 import functools
 import hashlib
 import importlib.util
@@ -45,35 +46,24 @@ def header_flags(vendor):
 @functools.cache
 def build_driver(vendor):
     """The folder that holds the test driver under the vendor's library names."""
-    flags = [
-        "-std=c++17",
-        "-O2",
-        "-fno-strict-aliasing",
-        "-shared",
-        "-fPIC",
-        "-pthread",
-    ]
-    flags += [
-        "-Wall",
-        "-Werror",
-        "-Wno-unknown-pragmas",
-        "-Wno-parentheses",
-        "-Wl,-Bsymbolic",
-    ]
+    flags = ["-std=c++17", "-O2", "-fno-strict-aliasing", "-shared", "-fPIC", "-pthread"]
+    flags += ["-Wall", "-Werror", "-Wno-unknown-pragmas", "-Wno-parentheses", "-Wl,-Bsymbolic"]
     flags += [f"-DWARP={WARPS[vendor]}", f"-I{KERNELS}", *header_flags(vendor)]
     digest = hashlib.sha256(repr(flags).encode())
     for source in sorted([*DRIVER.iterdir(), *KERNELS.glob("*.cu*")]):
         digest.update(source.read_bytes())
     folder = ROOT / "target" / "test-driver" / f"{vendor}-{digest.hexdigest()[:16]}"
-    if not folder.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        building = Path(tempfile.mkdtemp(dir=folder.parent))
-        library, *aliases = LIBRARIES[vendor]
-        sources = sorted(DRIVER.glob("*.cpp"))
-        subprocess.run(["c++", *flags, *sources, "-o", building / library], check=True)
-        for alias in aliases:
-            (building / alias).symlink_to(library)
-        building.rename(folder)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Tests that run side by side may both need it.
+        if not folder.exists():
+            building = Path(tempfile.mkdtemp(dir=folder.parent))
+            library, *aliases = LIBRARIES[vendor]
+            sources = sorted(DRIVER.glob("*.cpp"))
+            subprocess.run(["c++", *flags, *sources, "-o", building / library], check=True)
+            for alias in aliases:
+                (building / alias).symlink_to(library)
+            building.rename(folder)
     return folder
 
 
