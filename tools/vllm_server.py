@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import psutil
+from servers import free_ports
 
 import rewarm
 
@@ -44,8 +44,7 @@ class Server:
     """A server that has been launched. Leaving its `with` block kills it."""
 
     def __init__(self, command: Sequence[object], env: Mapping[str, str] | None = None) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
+        [port] = free_ports(1)
         self.url = f"http://127.0.0.1:{port}"
         self._scratch = tempfile.TemporaryDirectory(prefix="rewarm-")
         self._log = Path(self._scratch.name, "log")

@@ -17,15 +17,9 @@ LENIENT = ["-Wno-unused-parameter", "-Wno-missing-field-initializers"]
 
 
 @pytest.fixture(autouse=True)
-def no_preload(monkeypatch):
+def no_preload(clean_environment, monkeypatch):
     """Importing vLLM sets this, and AddressSanitizer has to be loaded first."""
     monkeypatch.delenv("LD_PRELOAD", raising=False)
-
-
-@pytest.fixture(autouse=True)
-def disk_budget(clean_environment, monkeypatch):
-    """With none, a file system that is nearly full would hold nothing."""
-    monkeypatch.setenv("REWARM_DISK", "1GiB")
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,12 @@
 """The C library's GPU path, on the test driver."""
 
-import json
 import random
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 sys.path.append(str(Path(__file__).parents[1] / "device"))
 import toolchain
@@ -28,8 +29,6 @@ def test_blocks_follow_the_callers_stream_in_every_tier(run, driver):
 
 def test_weights(run, driver, tmp_path, monkeypatch):
     data, model = random.Random(0).randbytes(300_000), tmp_path / "model.safetensors"
-    tensor = {"dtype": "U8", "shape": [len(data)], "data_offsets": [0, len(data)]}
-    header = json.dumps({"only": tensor}).encode()
-    model.write_bytes(len(header).to_bytes(8, "little") + header + data)
+    save_file({"only": np.frombuffer(data, np.uint8)}, model)
     monkeypatch.setenv("MODEL", str(model))
     assert run("gpu.c", "weights", driver) == data

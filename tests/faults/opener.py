@@ -50,13 +50,6 @@ class Opener:
         self.process.communicate()
 
 
-def eventually(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-
-
 class Child:
     def open(self, directory, **settings):
         self.store = rewarm.Store(directory, **settings)

@@ -11,7 +11,7 @@ import uuid
 from pathlib import Path
 
 import pytest
-from opener import eventually
+from waiting import until
 
 FIFREEZE, FITHAW, FS_IOC_SHUTDOWN = 0xC0045877, 0xC0045878, 0x8004587D
 WITHOUT_FLUSHING_THE_JOURNAL = 2
@@ -65,7 +65,7 @@ class Disk:
     def remount(self):
         # The kernel closes the files of a killed process's io_uring a moment later.
         unmount = [*self.mounts.launcher, "umount", self.path]
-        eventually(lambda: subprocess.run(unmount, capture_output=True).returncode == 0)
+        until(lambda: subprocess.run(unmount, capture_output=True).returncode == 0)
         self.mount()
 
     def free_bytes(self):

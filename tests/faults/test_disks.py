@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 from chains import MIB, allocated
-from opener import eventually
 from sandbox import need
+from waiting import until
 
 import rewarm
 
@@ -61,14 +61,15 @@ def test_a_disk_that_another_program_fills_serves_reads_and_recovers(disk, on_di
     assert on_disk().read([*OLD, *NEW]) == 1
 
 
-def test_with_no_budget_the_store_gives_way_to_another_program(disk, on_disk):
+def test_with_no_budget_the_store_gives_way_to_another_program(disk, on_disk, monkeypatch):
+    monkeypatch.delenv("REWARM_DISK")
     opener = on_disk(disk=None)
     opener.save(range(300))
     fifth = shutil.disk_usage(disk.root).total // 5
     assert allocated(disk.root / "store") > 2 * fifth
-    eventually(lambda: disk.free_bytes() >= fifth * 0.95)
+    until(lambda: disk.free_bytes() >= fifth * 0.95)
     disk.fill()
-    eventually(lambda: disk.free_bytes() >= fifth * 0.95)
+    until(lambda: disk.free_bytes() >= fifth * 0.95)
     assert opener.read(range(300)) > 0
 
 
@@ -155,7 +156,7 @@ def test_a_read_that_hangs_misses_and_never_lands_in_the_callers_memory(disk, cg
         throttle(0, "max")
     assert opener.stats()["stalls"] == 1
     # The drive is passed over until the read that hung has ended.
-    eventually(lambda: opener.read(OLD) == 1)
+    until(lambda: opener.read(OLD) == 1)
     assert opener.kept_are_untouched()
 
 
@@ -168,13 +169,13 @@ def test_a_directory_deleted_under_a_running_store_frees_its_space_and_fills_aga
     while (disk.root / "store").exists():
         shutil.rmtree(disk.root / "store", ignore_errors=True)
     assert writer.read(OLD) == reader.read(OLD) == 0
-    eventually(lambda: disk.free_bytes() > empty_bytes - MIB)
+    until(lambda: disk.free_bytes() > empty_bytes - MIB)
     with pytest.raises(rewarm.StorageError, match="No such file"):
         writer.save(NEW)
 
     newcomer = on_disk()
     newcomer.save(LATER)
-    eventually(lambda: saves(writer, NEW))
+    until(lambda: saves(writer, NEW))
     assert [opener.read([*NEW, *LATER]) for opener in (writer, reader, newcomer)] == [1, 1, 1]
 
 
@@ -185,9 +186,9 @@ def test_a_directory_emptied_under_a_running_store_is_a_store_again(tmp_path, st
     for path in tmp_path.iterdir():
         path.unlink(missing_ok=True)
     opener.save([*OLD, *NEW])
-    eventually(lambda: rewarm._native.run_command(["rewarm", "verify", f"--dir={tmp_path}"]) == 0)
+    until(lambda: rewarm._native.run_command(["rewarm", "verify", f"--dir={tmp_path}"]) == 0)
     with rewarm.Store(tmp_path, dram=0, disk=96 * MIB) as store:
-        eventually(lambda: [found["name"] for found in store.namespaces()] == ["model"])
+        until(lambda: [found["name"] for found in store.namespaces()] == ["model"])
     assert opener.read([*OLD, *NEW]) == 1
 
 
@@ -198,7 +199,7 @@ def test_dram_serves_while_every_call_to_the_file_system_hangs(mounts, place, st
     server = subprocess.Popen([*mounts.launcher, "bindfs", "-f", "-oattr_timeout=0", real, served])
     stack.callback(lambda: (server.kill(), server.wait()))
     table = Path(f"/proc/{mounts.holder.pid}/mounts")
-    eventually(lambda: server.poll() is not None or str(served) in table.read_text())
+    until(lambda: server.poll() is not None or str(served) in table.read_text())
     if server.poll() is not None:
         pytest.skip("this user may not mount FUSE")
     opener, newcomer = start(*mounts.launcher), start(*mounts.launcher)

@@ -5,8 +5,8 @@ import time
 
 import pytest
 from chains import MIB, allocated
-from opener import eventually
 from sandbox import need
+from waiting import until
 
 import rewarm
 
@@ -91,7 +91,7 @@ def test_a_purge_reaches_blocks_from_before_the_clock_went_back(tmp_path, contai
     opener.save(OLD)
     clock.jump(0)
     assert command("purge", "--all", "--dir", tmp_path) == 0
-    eventually(lambda: opener.read(OLD) == 0)
+    until(lambda: opener.read(OLD) == 0)
 
 
 def test_a_budget_that_is_lowered_between_runs_holds_from_the_open(tmp_path, start):
@@ -115,7 +115,7 @@ def test_of_two_openers_the_smaller_disk_and_the_first_dram_win(tmp_path, start)
     for first in range(0, 200, 50):
         large.save(range(first, first + 50))
         assert allocated(tmp_path) <= 48 * MIB
-    eventually(lambda: allocated(tmp_path) <= 16 * MIB)
+    until(lambda: allocated(tmp_path) <= 16 * MIB)
     assert small.read(range(200)) > 0
     small.close()
     large.save(range(200, 300))

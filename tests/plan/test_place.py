@@ -6,8 +6,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from planning import EXAMPLES, report, run
+from command import report, run
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 SHARES = ("memory", "bandwidth", "compute", "link")
 
 

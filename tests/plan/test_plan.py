@@ -4,12 +4,14 @@ import json
 import re
 from datetime import UTC, datetime, timedelta
 from html.parser import HTMLParser
+from pathlib import Path
 
 import numpy as np
 import pytest
-from planning import EXAMPLES, report, run
+from command import report, run
 from safetensors.numpy import save_file
 
+EXAMPLES = Path(__file__).parents[2] / "examples"
 PLAN = """[sla]
 first_token = "2s"
 percentile = 95
@@ -37,6 +39,12 @@ def sheet(time="{:%Y-%m-%d %H:%M}", separator=",", number=str, hours=HOURS):
     time = time if callable(time) else time.format
     rows = (f"{time(at)}{separator}{number(count)}\n" for at, count in hours)
     return f"time{separator}requests\n" + "".join(rows)
+
+
+def on_its_side(count):
+    """A column for each time."""
+    times = (f",{MONDAY + timedelta(minutes=it):%Y-%m-%d %H:%M}" for it in range(count))
+    return f"time{''.join(times)}\nrequests{',1500' * count}\n"
 
 
 def german(count):
@@ -124,8 +132,9 @@ def test_traffic_as_people_save_it_gives_the_same_plan(clean, tmp_path, kind):
         (sheet(hours=HOURS[::24]), "an hour apart or less"),
         (sheet(number=lambda it: 10**9), "at most 200 million"),
         (sheet(number=lambda it: 0), "line 7: this traffic has no requests"),
+        (on_its_side(30_000), '"1500", "1500"] is not a time and a number'),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_doubtful_traffic_is_named_by_line_and_cause(tmp_path, traffic, message):
     assert message in run("plan", write(tmp_path, traffic=traffic), status=2)

@@ -1,7 +1,6 @@
 """Each kind of remote that can run here, with a way to reach its objects behind rewarm's back."""
 
 import random
-import time
 import uuid
 
 import servers
@@ -90,10 +89,3 @@ def hits(kv, keys, values):
     found = kv.get(keys, out)
     assert all(got == value for hit, got, value in zip(found, out, values, strict=True) if hit)
     return sum(found)
-
-
-def eventually(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)

@@ -7,22 +7,9 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
+from command import WITH_ANY_VLLM, report, run
 
 import rewarm
-
-# `python -m rewarm` prefers its own environment's vLLM, and these tests need their own.
-RUN = "import sys, rewarm._native as native; sys.exit(native.run_command(sys.argv))"
-
-
-def run(*arguments, status=0):
-    command = [sys.executable, "-m", "rewarm", *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True)
-    assert result.returncode == status, result.stderr
-    return result.stderr if status == 2 else result.stdout
-
-
-def report(*arguments, status=0):
-    return json.loads(run(*arguments, "--json", status=status))
 
 
 @pytest.fixture
@@ -34,7 +21,8 @@ def filled(tmp_path):
     return tmp_path / "store"
 
 
-def test_ls_and_stats_describe_the_store(filled):
+def test_ls_and_stats_describe_the_store(filled, monkeypatch):
+    monkeypatch.delenv("REWARM_DISK")
     listed = report("ls", "--dir", filled)
     assert [(row["name"], row["blocks"]) for row in listed] == [("large", 20), ("small\x1b[2J", 3)]
     text = run("ls", "--dir", filled)
@@ -124,7 +112,7 @@ def serve(tmp_path):
     vllm.chmod(0o755)
 
     def serve(*arguments):
-        command = [sys.executable, "-c", RUN, "serve", *map(str, arguments)]
+        command = [*WITH_ANY_VLLM, "serve", *map(str, arguments)]
         environment = os.environ | {"PATH": str(tmp_path), "HF_HUB_OFFLINE": "1"}
         result = subprocess.run(command, capture_output=True, text=True, env=environment)
         return json.loads(result.stdout) if result.returncode == 0 else result.stderr

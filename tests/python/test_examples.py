@@ -6,16 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).resolve().parents[2]
 RESTORED = "16 of 16 blocks were present, and 16 came back exact\n"
-
-
-@pytest.fixture(autouse=True)
-def disk_budget(clean_environment, monkeypatch):
-    """With none, a file system that is nearly full would hold nothing."""
-    monkeypatch.setenv("REWARM_DISK", "1GiB")
 
 
 def test_python(tmp_path):

@@ -1,13 +1,12 @@
 """One suite for every kind of remote."""
 
-import json
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from remotes import Bucket, Container, Keyspace, Mount, chain, eventually, hits, packs
+from command import report
+from remotes import Bucket, Container, Keyspace, Mount, chain, hits, packs
+from waiting import until
 
 MIB = 1 << 20
 
@@ -39,11 +38,7 @@ def requests(store):
 
 
 def command(remote, tmp_path, *arguments, status=0):
-    flags = ["--dir", tmp_path / "no store", "--remote", remote.url, "--json"]
-    words = [sys.executable, "-m", "rewarm", *arguments, *flags]
-    result = subprocess.run(words, capture_output=True, text=True)
-    assert result.returncode == status, result.stderr
-    return json.loads(result.stdout)
+    return report(*arguments, "--dir", tmp_path / "no store", "--remote", remote.url, status=status)
 
 
 def test_a_new_node_restores_in_few_requests_and_keeps_what_it_got(node, remote):
@@ -111,9 +106,9 @@ def test_a_node_learns_of_new_blocks_unasked_and_unflushed(node, remote):
     (_, writes), (_, reads) = node(remote.url), node(remote.url)
     assert (reads.prefix(keys), hits(reads, keys, values)) == (0, 0)
     writes.start_put(keys, values).wait()
-    eventually(lambda: reads.start_lookup(keys).wait() == [True] * 4)
+    until(lambda: reads.start_lookup(keys).wait() == [True] * 4)
     reads.prefetch(keys)
-    eventually(lambda: reads.locate(keys) == ["dram"] * 4)
+    until(lambda: reads.locate(keys) == ["dram"] * 4)
 
 
 def test_the_openers_of_one_host_fetch_the_same_bytes_once(node, remote, share):

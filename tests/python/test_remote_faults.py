@@ -9,7 +9,9 @@ from itertools import pairwise
 
 import pytest
 import servers
-from remotes import Bucket, Keyspace, Mount, chain, eventually, hits, packs
+from command import run
+from remotes import Bucket, Keyspace, Mount, chain, hits, packs
+from waiting import until
 
 import rewarm
 
@@ -41,13 +43,13 @@ def assert_rides_out(outage, node, url):
     assert kv.prefix(shared[0]) == 24
     with outage:
         assert hits(kv, *shared) == 0
-        eventually(lambda: problem(store))
+        until(lambda: problem(store))
         kv.put(*own)
         assert (hits(kv, *own), kv.prefix(shared[0])) == (3, 0)
         with pytest.raises(rewarm.StorageError):
             store.flush()
-    eventually(lambda: hits(kv, *shared) == 24)
-    eventually(lambda: store.stats()["remote"]["unsent_chains"] == 0)
+    until(lambda: hits(kv, *shared) == 24)
+    until(lambda: store.stats()["remote"]["unsent_chains"] == 0)
     assert hits(node(url)[1], *own) == 3
 
 
@@ -79,7 +81,7 @@ def test_a_transfer_that_stops_partway_is_resumed_once_and_then_misses(node, s3,
     proxy.stalls = 2
     _, kv = node(url)
     assert hits(kv, keys, values) == 0
-    eventually(lambda: hits(kv, keys, values) == 7)
+    until(lambda: hits(kv, keys, values) == 7)
 
 
 def test_what_was_not_uploaded_at_a_kill_goes_up_after_the_restart(node, s3, proxy, tmp_path):
@@ -95,7 +97,7 @@ def test_what_was_not_uploaded_at_a_kill_goes_up_after_the_restart(node, s3, pro
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(command, **pipes) as process:
         assert process.stdout.readline() == b"\n"
-        eventually(lambda: next((tmp_path / "host").glob("*-uploads")).stat().st_size)
+        until(lambda: next((tmp_path / "host").glob("*-uploads")).stat().st_size)
         process.send_signal(signal.SIGKILL)
     proxy.answer = None
     assert packs(remote) == []
@@ -254,7 +256,7 @@ def test_purge_removes_what_a_killed_upload_left_on_a_mount(node, tmp_path):
     share(node, mount.url, *chain("shared", 1))
     mount.write(packs(mount)[0] + "#1", b"half a pack")
     flags = ["--dir", tmp_path / "none", "--remote", mount.url]
-    subprocess.run([sys.executable, "-m", "rewarm", "purge", "--all", *flags], check=True)
+    run("purge", "--all", *flags)
     assert mount.names() == []
 
 
@@ -268,7 +270,7 @@ def test_routes_spare_a_long_chat_most_round_trips(node, s3, proxy):
     proxy.delay_seconds = 0.4
     proxy.arrivals.clear()
     lookup = kv.start_lookup(keys)
-    eventually(lambda: kv.locate(keys[-1:]) == ["remote"])
+    until(lambda: kv.locate(keys[-1:]) == ["remote"])
     # A request that had to wait for another's answer arrives at least one delay after it.
     rounds = 1 + sum(later - earlier >= 0.4 for earlier, later in pairwise(proxy.arrivals))
     assert len(proxy.arrivals) == 26 + 3

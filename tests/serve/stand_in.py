@@ -82,6 +82,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(json.dumps({"data": [{"id": "as vLLM lists it"}]}))
         elif route == "metrics":
             note("scraped", is_busy=(is_busy := told("busy")))
+            if told("swamped"):
+                raise ConnectionError
             self.reply(f'vllm:num_requests_running{{engine="0"}} {float(is_busy)}\n')
         elif route == "version":
             self.reply('{"version": "0"}')

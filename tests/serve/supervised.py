@@ -8,27 +8,12 @@ import re
 import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
+from command import WITH_ANY_VLLM
 from prometheus_client.parser import text_string_to_metric_families
-
-# `python -m rewarm` prefers its own environment's vLLM.
-RUN = """
-import signal, sys, rewarm._native as native
-signal.signal(signal.SIGINT, signal.SIG_DFL)
-sys.exit(native.run_command(sys.argv))
-"""
-PATIENCE_SECONDS = 120
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return found
+from waiting import PATIENCE_SECONDS, until
 
 
 def is_running(pid):
@@ -49,7 +34,7 @@ class Supervised:
         self.folder, self.tls = folder, None
         with (folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, "-c", RUN, "serve", *map(str, flags)],
+                [*WITH_ANY_VLLM, "serve", *map(str, flags)],
                 env=os.environ | {"PATH": str(programs), "STAND_IN": str(folder)} | env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,

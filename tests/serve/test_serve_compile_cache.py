@@ -6,7 +6,9 @@ import signal
 from pathlib import Path
 
 import pytest
-from supervised import until
+from waiting import until
+
+import rewarm
 
 
 @pytest.fixture
@@ -111,6 +113,23 @@ def test_a_cache_that_makes_vllm_fail_is_replaced(run, serve):
     assert server.post("/v1/echo").status == 201
     assert server.events("start")[-1]["found"] == ["a"]
     assert server.metric("compile_cache_restored") == 1
+
+
+def test_so_is_one_that_makes_it_crash_once_it_is_up(run, serve):
+    run(name="a")
+    server = serve()
+    for crashes in (1, 2):
+        assert server.post("/v1/crash").status == 502
+        until(lambda crashes=crashes: server.metric("failures_total") == crashes)
+    assert server.post("/v1/echo").status == 201
+    assert [it["found"] for it in server.events("start")] == [["a"], ["a"], []]
+
+
+def test_a_spent_budget_of_writes_does_not_keep_it_off_the_disk(run, tmp_path):
+    with rewarm.Store(tmp_path / "store", dram=0) as store:
+        store.namespace("kv").put([b"key"], [bytes(2 << 20)])
+    assert run("--daily-writes", "1MiB", name="a") == []
+    assert run("--daily-writes", "1MiB") == ["a"]
 
 
 def test_bytecode_is_kept_only_where_the_installation_has_none(serve, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """When vLLM starts and stops, and that nothing of it is left."""
 
+import fcntl
 import http.client
 import os
 import re
@@ -10,7 +11,8 @@ import time
 from pathlib import Path
 
 import pytest
-from supervised import is_running, until
+from supervised import is_running
+from waiting import until
 
 import rewarm
 
@@ -55,6 +57,14 @@ def test_a_run_whose_adapters_were_changed_stays_awake(serve):
 def test_background_responses_that_it_could_not_see_are_refused(serve):
     server = serve("--disable-log-stats", idle="5m", env={"VLLM_ENABLE_RESPONSES_API_STORE": "1"})
     assert server.wait() == 2 and "background responses" in server.log
+
+
+def test_a_vllm_that_gives_no_metrics_is_not_taken_for_idle(serve):
+    server = serve(idle="100ms", told={"swamped": ""})
+    until(lambda: len(server.events("scraped")) >= 3 or "is idle" in server.log)
+    assert len(server.survivors()) == 3 and "is idle" not in server.log
+    server.untell("swamped")
+    server.reach("asleep")
 
 
 def test_a_request_during_a_stop_waits_for_the_next_run(serve):
@@ -176,6 +186,12 @@ def test_without_the_flag_vllm_gets_the_port_and_the_signal_and_gives_its_status
 
 
 def test_a_stop_uploads_what_a_killed_engine_had_not(serve, tmp_path):
+    """Even while another replica, which is unpacking its compile cache, holds their lock."""
+
+    def is_uploaded():
+        with rewarm.Store(tmp_path / "other host", dram="16MiB", disk=0, remote=remote) as store:
+            return store.namespace("kv").prefix([b"a", b"b"]) == 2
+
     remote = f"file://{tmp_path}/remote"
     server = serve("--remote", remote).reach("awake")
     (tmp_path / "a file").touch()
@@ -183,10 +199,15 @@ def test_a_stop_uploads_what_a_killed_engine_had_not(serve, tmp_path):
     subprocess.run(
         [sys.executable, "-c", KILLED_WRITER, tmp_path / "store", unreachable], check=True
     )
-    server.process.terminate()
+    [caches] = tmp_path.glob("store/rewarm-compiled-*")
+    lock = os.open(caches, os.O_RDONLY)
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        server.process.terminate()
+        until(is_uploaded)
+    finally:
+        os.close(lock)
     assert server.wait() == 0
-    with rewarm.Store(tmp_path / "other host", dram="16MiB", disk=0, remote=remote) as store:
-        assert store.namespace("kv").prefix([b"a", b"b"]) == 2
 
 
 def test_a_wake_lifts_the_models_prefixes_into_dram_and_sleep_frees_them(serve, tmp_path):

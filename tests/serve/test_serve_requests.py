@@ -10,7 +10,7 @@ import stat
 from pathlib import Path
 
 import pytest
-from supervised import until
+from waiting import until
 
 
 def test_requests_that_arrive_together_cause_one_start(serve):

@@ -16,10 +16,10 @@ import traceback
 from pathlib import Path
 from unittest import mock
 
+from command import WITH_ANY_VLLM
 from vllm_server import REWARM, VLLM, Server, kill_group
 
 _PRELOADED = ["preloaded", "vllm.entrypoints.cli.serve", "vllm.entrypoints.cli.benchmark.main"]
-_RUN_REWARM = "import sys; from rewarm._native import run_command; sys.exit(run_command(sys.argv))"
 _PRINT_CALL = "import json, os, sys; print(json.dumps([sys.argv[1:], dict(os.environ)]))"
 
 
@@ -90,7 +90,7 @@ class ForkedServer(Server):
         stand_in.chmod(0o755)
         path = os.pathsep.join([self._scratch.name, env["PATH"]])
         with self._log.open("ab") as log:
-            command = [sys.executable, "-c", _RUN_REWARM, *arguments]
+            command = [*WITH_ANY_VLLM, *arguments]
             done = subprocess.run(
                 command, env=env | {"PATH": path}, stdout=subprocess.PIPE, stderr=log
             )

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import os
 import signal
-import time
 
 import pytest
 from engines import GREEDY
@@ -29,14 +28,6 @@ def rises(engine, name, by, **labels):
     before = metric(engine, name, **labels)
     yield
     assert metric(engine, name, **labels) - before == by, (name, labels)
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not (outcome := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-    return outcome
 
 
 def add(engine, name, tokens, params=GREEDY):

@@ -17,9 +17,9 @@ from observed import (
     namespace_of,
     rises,
     same_namespace,
-    until,
 )
 from tiny_models import prompt
+from waiting import until
 
 from rewarm.vllm.scheduler.prefill import PrefillMeter
 

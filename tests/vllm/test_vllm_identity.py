@@ -1,11 +1,10 @@
 """Which engines share blocks, and how one that finds none says why."""
 
 import shutil
-import subprocess
-import sys
 
 import pytest
 import vllm
+from command import run
 from engines import Engine, namespaces
 from safetensors.torch import load_file, save_file
 from tiny_models import prompt, save_model
@@ -74,7 +73,6 @@ def test_an_upgrade_gets_no_old_block_and_deletes_none(change, llama, store_dir,
         with Engine(llama, store_dir) as engine:
             assert engine.ask(prompt(0)).cached_tokens == 0
     assert difference in log.text
-    listed = subprocess.check_output([sys.executable, "-m", "rewarm", "ls", "--dir", store_dir])
-    assert difference in listed.decode()
+    assert difference in run("ls", "--dir", store_dir)
     with Engine(llama, store_dir) as engine:
         assert engine.ask(prompt(0)) == hit

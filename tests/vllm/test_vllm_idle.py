@@ -16,12 +16,12 @@ import psutil
 import pytest
 import tokenizers
 import transformers
+from command import WITH_ANY_VLLM
 from prometheus_client.parser import text_string_to_metric_families
 from tiny_models import VOCABULARY
 from vllm_server import Server
 
 KEY = "a-key-for-no-log"
-RUN_REWARM = "import sys, rewarm._native as native; sys.exit(native.run_command(sys.argv))"
 # vLLM's own command, but its processes fork and do not each repeat the imports.
 VLLM = """
 import preloaded
@@ -48,7 +48,7 @@ def chat_model(llama, tmp_path):
 def server(chat_model, tmp_path, store_dir):
     (tmp_path / "vllm").write_text(f"#!{sys.executable}{VLLM}")
     (tmp_path / "vllm").chmod(0o755)
-    command = [sys.executable, "-c", RUN_REWARM, "serve", chat_model, "--served-model-name", "m"]
+    command = [*WITH_ANY_VLLM, "serve", chat_model, "--served-model-name", "m"]
     command += ["--idle-timeout", "1s", "--start-asleep", "--api-key", "another", KEY]
     command += ["--queue-timeout", "10m", "--client-timeout", "10m", "--grace-period", "5m"]
     command += ["--dir", store_dir, "--dram", "64MiB", "--remote", f"file://{tmp_path}/remote"]

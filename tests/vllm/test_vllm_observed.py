@@ -15,11 +15,11 @@ from observed import (
     namespace_of,
     rises,
     same_namespace,
-    until,
 )
 from tiny_models import prompt
 from vllm.config import KVEventsConfig
 from vllm.distributed.kv_events import BlockRemoved, BlockStored
+from waiting import until
 
 from rewarm.vllm import metrics
 from rewarm.vllm.scheduler import events
