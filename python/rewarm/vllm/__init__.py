@@ -6,9 +6,6 @@ vLLM selects it with this `--kv-transfer-config`:
      "kv_role": "kv_both"}
 
 `--load-format rewarm` loads the weights through the same store.
-
-Imports point one way: `connector` and `loader`, then `scheduler` and `worker`, then the `jobs` that
-those two exchange, then `identity`, then `config`.
 """
 
 import vllm
