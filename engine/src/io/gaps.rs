@@ -1,13 +1,15 @@
 //! The free ranges of an address space.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound::{Excluded, Unbounded};
 use std::ops::Range;
 
 /// Free ranges, merged with their neighbours. Space is counted in granules: one is in use while
 /// any byte of it is.
 #[derive(Clone, Debug)]
 pub struct Gaps {
-    ends_by_start: BTreeMap<u64, u64>,
+    /// By their ends, which stay as ranges are taken in rising order.
+    starts_by_end: BTreeMap<u64, u64>,
     by_size: Option<BTreeSet<(u64, u64)>>,
     granule_bytes: u64,
     used_bytes: u64,
@@ -26,7 +28,7 @@ impl Gaps {
 
     fn new(bytes: u64, granule_bytes: u64, by_size: Option<BTreeSet<(u64, u64)>>) -> Self {
         let mut gaps =
-            Self { ends_by_start: BTreeMap::new(), by_size, granule_bytes, used_bytes: bytes };
+            Self { starts_by_end: BTreeMap::new(), by_size, granule_bytes, used_bytes: bytes };
         gaps.insert(0..bytes);
         gaps
     }
@@ -37,13 +39,19 @@ impl Gaps {
 
     /// Marks `range` used. False, with nothing changed, unless all of it was free.
     pub fn take(&mut self, range: Range<u64>) -> bool {
-        let Some(gap) = self.around(range.start) else { return false };
-        if range.is_empty() || range.end > gap.end {
+        let next = self.starts_by_end.range_mut((Excluded(range.start), Unbounded)).next();
+        let Some((&end, start)) = next else { return false };
+        let gap = *start..end;
+        if range.is_empty() || range.start < gap.start || range.end > end {
             return false;
         }
-        self.remove(gap.clone());
+        *start = range.end;
+        if range.end == end {
+            self.starts_by_end.remove(&end);
+        }
+        self.uncount(gap.clone());
+        self.count(range.end..end);
         self.insert(gap.start..range.start);
-        self.insert(range.end..gap.end);
         true
     }
 
@@ -55,7 +63,8 @@ impl Gaps {
         let before = range.start.checked_sub(1).and_then(|address| self.around(address));
         for gap in [before, self.around(range.end)].into_iter().flatten() {
             range = range.start.min(gap.start)..range.end.max(gap.end);
-            self.remove(gap);
+            self.starts_by_end.remove(&gap.end);
+            self.uncount(gap);
         }
         self.insert(range);
     }
@@ -75,15 +84,17 @@ impl Gaps {
     pub fn free_granules(&self, range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
         let start = range.start - range.start % self.granule_bytes;
         let end = range.end.next_multiple_of(self.granule_bytes);
-        let first = self.around(start).map_or(start, |gap| gap.start);
-        let gaps = self.ends_by_start.range(first..end);
-        gaps.map(move |(&from, &to)| self.inward(from.max(start)..to.min(end)))
+        let gaps = self.ending_after(start).take_while(move |gap| gap.start < end);
+        gaps.map(move |gap| self.inward(gap.start.max(start)..gap.end.min(end)))
             .filter(|granules| !granules.is_empty())
     }
 
+    fn ending_after(&self, address: u64) -> impl Iterator<Item = Range<u64>> {
+        self.starts_by_end.range((Excluded(address), Unbounded)).map(|(&end, &start)| start..end)
+    }
+
     fn around(&self, address: u64) -> Option<Range<u64>> {
-        let (&start, &end) = self.ends_by_start.range(..=address).next_back()?;
-        (address < end).then_some(start..end)
+        self.ending_after(address).next().filter(|gap| gap.start <= address)
     }
 
     /// The whole granules within `range`.
@@ -93,10 +104,16 @@ impl Gaps {
     }
 
     fn insert(&mut self, gap: Range<u64>) {
+        if !gap.is_empty() {
+            self.starts_by_end.insert(gap.end, gap.start);
+            self.count(gap);
+        }
+    }
+
+    fn count(&mut self, gap: Range<u64>) {
         if gap.is_empty() {
             return;
         }
-        self.ends_by_start.insert(gap.start, gap.end);
         if let Some(by_size) = &mut self.by_size {
             by_size.insert((gap.end - gap.start, gap.start));
         }
@@ -104,8 +121,7 @@ impl Gaps {
         self.used_bytes -= granules.end - granules.start;
     }
 
-    fn remove(&mut self, gap: Range<u64>) {
-        self.ends_by_start.remove(&gap.start);
+    fn uncount(&mut self, gap: Range<u64>) {
         if let Some(by_size) = &mut self.by_size {
             by_size.remove(&(gap.end - gap.start, gap.start));
         }
