@@ -299,7 +299,7 @@ class Model:
 class Load:
     """A load under way. It holds each destination until that is ready."""
 
-    def supply(self, destination: Any) -> None:
+    def supply(self, owner: object, address: int, size_bytes: int) -> None:
         """Gives the next tensor its destination."""
 
     def horizon(self, count: int) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import mmap
 import os
 import weakref
@@ -15,6 +16,8 @@ from rewarm.errors import DeviceError, InvalidArgument
 
 if TYPE_CHECKING:
     import torch
+
+    from rewarm._native import Load
 
 # PyTorch has no type for F6_E2M3 and F6_E3M2.
 _TORCH_DTYPES = {
@@ -35,6 +38,13 @@ _HUGE_PAGE_BYTES = 2 << 20
 _MOST_IDLE_BYTES = 256 << 20
 
 
+@functools.cache
+def _torch_dtype(name: str) -> torch.dtype | None:
+    import torch
+
+    return getattr(torch, _TORCH_DTYPES.get(name, ""), None)
+
+
 class TensorInfo(NamedTuple):
     """A tensor as its file describes it."""
 
@@ -45,10 +55,10 @@ class TensorInfo(NamedTuple):
 
     def in_torch(self) -> tuple[torch.dtype, list[int]]:
         """Its dtype and shape in PyTorch. Where that has no such type, a row of its bytes."""
-        import torch
-
-        dtype = getattr(torch, _TORCH_DTYPES.get(self.dtype, ""), None)
+        dtype = _torch_dtype(self.dtype)
         if dtype is None or (self.dtype == "F4" and self.shape[-1] % 2):
+            import torch
+
             return torch.uint8, [self.size_bytes]
         if self.dtype == "F4":  # Two values an element.
             return dtype, [*self.shape[:-1], self.shape[-1] // 2]
@@ -126,7 +136,7 @@ class Weights:
         self._model = Model(
             store, source, revision=revision, prefers_consolidated=prefers_consolidated
         )
-        self.tensors = [TensorInfo(*described) for described in self._model.tensors()]
+        self.tensors = list(map(TensorInfo._make, self._model.tensors()))
         """Every tensor, in the order in which they are loaded."""
         self.traffic: dict[str, int] = {}
         """The `cache_bytes`, `remote_bytes` and `source_bytes` of the last load."""
@@ -143,9 +153,11 @@ class Weights:
         Tensors whose names `only` refuses are not read. With `hashes`, `digest` needs no second
         read of files that are read in place.
         """
+        if only is not None and not callable(only):
+            raise InvalidArgument("only must be a function of a name, such as names.__contains__")
         device = _resolve(device)
         chosen = [at for at, info in enumerate(self.tensors) if only is None or only(info.name)]
-        return self._fill(chosen, device, _Allocator(device), hashes)
+        return self._stream(chosen, device, hashes)
 
     def load_into(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Fills `tensors`, which have the checkpoint's names, dtypes and shapes, on one device."""
@@ -159,30 +171,33 @@ class Weights:
         devices = {tensor.device for tensor in tensors.values()}
         if len(devices) > 1 or not all(tensor.is_contiguous() for tensor in tensors.values()):
             raise InvalidArgument("the tensors must be contiguous, and on one device")
+        order = sorted(chosen.values())
         for device in devices:
-            order = sorted(chosen.values())
-            deque(self._fill(order, _resolve(device), lambda info: tensors[info.name], False), 0)
+            with self._begin(order, _resolve(device)) as load:
+                for index in order:
+                    tensor = tensors[self.tensors[index].name]
+                    load.supply(tensor, tensor.data_ptr(), tensor.nbytes)
+                load.wait(len(order))
+                self.traffic = load.traffic()
 
     def digest(self) -> str:
         """A hash of the tensors' names, types and bytes, whatever files hold them."""
         return self._model.digest()
 
-    def _fill(
-        self,
-        chosen: list[int],
-        device: torch.device,
-        destination: Callable[[TensorInfo], torch.Tensor],
-        hashes: bool,
-    ) -> Generator[tuple[str, torch.Tensor]]:
-        import torch
+    def _begin(
+        self, chosen: list[int], device: torch.device, hashes: bool = False
+    ) -> contextlib.closing[Load]:
+        return contextlib.closing(self._model.begin(chosen, gpu=device.index, hashes=hashes))
 
-        ahead: deque[torch.Tensor] = deque()
-        with contextlib.closing(self._model.begin(chosen, gpu=device.index, hashes=hashes)) as load:
+    def _stream(
+        self, chosen: list[int], device: torch.device, hashes: bool
+    ) -> Generator[tuple[str, torch.Tensor]]:
+        allocate, ahead = _Allocator(device), deque["torch.Tensor"]()
+        with self._begin(chosen, device, hashes) as load:
             for done, index in enumerate(chosen):
                 for later in chosen[done + len(ahead) : load.horizon(done + 1)]:
-                    ahead.append(destination(self.tensors[later]))
-                    # DLPack lacks some dtypes.
-                    load.supply(ahead[-1].detach().view(-1).view(torch.uint8))
+                    ahead.append(allocate(self.tensors[later]))
+                    load.supply(ahead[-1], ahead[-1].data_ptr(), ahead[-1].nbytes)
                 load.wait(done + 1)
                 if done + 1 == len(chosen):
                     self.traffic = load.traffic()

@@ -11,7 +11,6 @@ use rewarm::weights::{self, Plan, Purpose, Source};
 
 use crate::dlpack::Exporter;
 use crate::error::{expected, invalid, raise};
-use crate::memory::{Hold, Memory};
 use crate::store::{Store, to_python};
 
 /// How soon a wait notices Ctrl-C.
@@ -40,7 +39,7 @@ fn interruptibly<T: Send + 'static>(
 /// Asks for huge pages under host memory that weights are about to fill.
 #[pyfunction]
 pub fn prefer_huge_pages(address: usize, size_bytes: usize) {
-    weights::prefer_huge_pages(Span { address, bytes: size_bytes });
+    rewarm::io::prefer_huge_pages(Span { address, bytes: size_bytes });
 }
 
 /// A model's safetensors files, as they were when they were opened.
@@ -113,9 +112,8 @@ impl Model {
     ) -> PyResult<Load> {
         let on_gpu = |gpu| Exporter::new(py, stream)?.stream(gpu).map(|stream| (gpu, stream));
         let plan = Plan { tensors, gpu: gpu.map(on_gpu).transpose()?, hashes };
-        let stream = plan.gpu.map(|(_, stream)| stream);
         let inner = Some(py.detach(|| self.inner.begin(plan)).map_err(raise)?);
-        Ok(Load { inner, held: VecDeque::new(), released: 0, gpu, stream })
+        Ok(Load { inner, held: VecDeque::new(), released: 0 })
     }
 }
 
@@ -124,10 +122,8 @@ impl Model {
 pub struct Load {
     /// It comes first, so that it has stopped when the memory is let go.
     inner: Option<weights::Load>,
-    held: VecDeque<Hold>,
+    held: VecDeque<Py<PyAny>>,
     released: usize,
-    gpu: Option<u32>,
-    stream: Option<usize>,
 }
 
 impl Load {
@@ -138,16 +134,15 @@ impl Load {
 
 #[pymethods]
 impl Load {
-    /// Gives the next tensor its destination.
+    /// Gives the next tensor its destination: memory on the load's device that `owner` keeps alive.
     #[allow(unsafe_code)]
-    fn supply(&mut self, destination: &Bound<'_, PyAny>) -> PyResult<()> {
-        let memory = Memory::of(destination, &Exporter::new(destination.py(), self.stream)?)?;
-        if memory.is_read_only || !memory.is_contiguous || memory.gpu != self.gpu {
-            return Err(invalid("destinations must be writable, contiguous and on one device"));
+    fn supply(&mut self, owner: Py<PyAny>, address: usize, size_bytes: usize) -> PyResult<()> {
+        if address == 0 && size_bytes > 0 {
+            return Err(invalid("a destination has no memory of its own"));
         }
-        // SAFETY: the memory is held until its tensor is ready or the load has stopped.
-        unsafe { self.inner()?.supply(memory.span) }.map_err(raise)?;
-        self.held.push_back(memory.hold);
+        // SAFETY: the owner is held until its tensor is ready or the load has stopped.
+        unsafe { self.inner()?.supply(Span { address, bytes: size_bytes }) }.map_err(raise)?;
+        self.held.push_back(owner);
         Ok(())
     }
 
@@ -159,8 +154,10 @@ impl Load {
     /// Waits for the first `count` tensors.
     fn wait(&mut self, py: Python<'_>, count: usize) -> PyResult<()> {
         let load = self.inner()?;
-        while !py.detach(|| load.wait_for(count, SIGNAL_INTERVAL)).map_err(raise)? {
+        let mut is_ready = load.wait_for(count, Duration::ZERO);
+        while !is_ready.map_err(raise)? {
             py.check_signals()?;
+            is_ready = py.detach(|| load.wait_for(count, SIGNAL_INTERVAL));
         }
         let ready = count.saturating_sub(self.released).min(self.held.len());
         self.held.drain(..ready);

@@ -140,7 +140,7 @@ def a_shard_is_never_staged_whole(gpu, scratch):
     with conformance.store_with("disk", scratch / "store") as store:
         destination = GpuBytes(gpu, size)
         load = rewarm._native.Model(store, path).begin([0], gpu=gpu.ordinal)
-        load.supply(destination)
+        load.supply(destination, destination.address, size)
         load.wait(1)
         load.close()
     assert gpu.download(destination.address + size - 8, 8) == bytes(4) + b"last"

@@ -107,12 +107,13 @@ def test_a_copy_in_hugging_faces_cache_is_held_to_the_hubs_facts(
 
 
 LOAD_WITHOUT_TORCH = """
-import signal, sys, rewarm._native
+import ctypes, signal, sys, rewarm._native
 signal.signal(signal.SIGINT, signal.default_int_handler)
 model = rewarm._native.Model(rewarm.Store(sys.argv[1], dram=0), "org/model")
 print(flush=True), input()
 load = model.begin([0])
-load.supply(bytearray(model.tensors()[0][3]))
+memory = ctypes.create_string_buffer(model.tensors()[0][3])
+load.supply(memory, ctypes.addressof(memory), len(memory))
 try:
     load.wait(1)
 finally:

@@ -177,6 +177,7 @@ ONE = b'{"a": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}'
         (header(ONE.replace(b"F32", b"F33")) + bytes(8), "F33"),
         (header(ONE.replace(b"[2]", b"[3]")) + bytes(8), "shape"),
         (header(ONE.replace(b"[0, 8]", b"[4, 12]")) + bytes(12), "offset"),
+        (header(ONE[:-1] + b"," + ONE[1:].replace(b"[0, 8]", b"[8, 16]")) + bytes(16), "twice"),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(store, tmp_path, content, cause):

@@ -56,12 +56,12 @@ struct Stored {
     born_ms: U64,
 }
 
-impl Stored {
-    /// The generation is mixed in, so that no event is valid in another's place.
-    fn checksum(&self, generation: u64) -> u32 {
-        crc32fast::hash(&self.as_bytes()[4..]) ^ generation as u32
-    }
+/// The generation is mixed in, so that no event is valid in another's place.
+fn checksum(stored: &[u8], generation: u64) -> u32 {
+    crc32fast::hash(&stored[4..]) ^ generation as u32
+}
 
+impl Stored {
     fn set_usage(&mut self, usage: Usage) {
         (self.tick, self.depth) = (usage.tick.into(), usage.depth.into());
         self.reuses = usage.reuses | if usage.is_demand { DEMAND } else { 0 };
@@ -69,6 +69,16 @@ impl Stored {
 }
 
 impl Event {
+    /// The value that it concerns.
+    pub fn id(&self) -> Option<Id> {
+        match *self {
+            Self::Put { entry: Entry { id, .. }, .. }
+            | Self::Touch { id, .. }
+            | Self::Drop { id, .. } => Some(id),
+            _ => None,
+        }
+    }
+
     pub fn encode(self, generation: u64) -> [u8; EVENT_BYTES] {
         let mut out = Stored::new_zeroed();
         out.kind = match self {
@@ -116,14 +126,14 @@ impl Event {
                 10
             }
         };
-        out.crc = out.checksum(generation).into();
+        out.crc = checksum(out.as_bytes(), generation).into();
         zerocopy::transmute!(out)
     }
 
     /// `None` if the bytes are damaged, or past a limit.
     pub fn decode(bytes: &[u8; EVENT_BYTES], generation: u64) -> Option<Self> {
         let stored: Stored = zerocopy::transmute!(*bytes);
-        if !(1..=10).contains(&stored.kind) || stored.crc != stored.checksum(generation) {
+        if !(1..=10).contains(&stored.kind) || stored.crc != checksum(bytes, generation) {
             return None;
         }
         let (id, address, bytes) = (stored.id, stored.address.get(), stored.bytes.get());

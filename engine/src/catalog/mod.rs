@@ -28,6 +28,8 @@ use crate::policy::{Duel, Usage, Wear};
 use crate::record::identity::{Id, Tag};
 use crate::sync::Mutex;
 
+const FORESEEN_EVENTS: usize = 128;
+
 /// One stored value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
@@ -184,7 +186,14 @@ impl Catalog {
     pub fn heeds(&self, id: Id, usage: Usage) -> bool {
         match self.get(id) {
             Some(entry) => usage.tick >= entry.usage.tick,
-            None => usage.is_demand && self.duel.samples(id.bits()),
+            None => usage.is_demand && self.duel.wants(id.bits(), usage),
+        }
+    }
+
+    fn apply_all(&mut self, events: &[Event]) {
+        for events in events.chunks(FORESEEN_EVENTS) {
+            self.table.foresee(events.iter().filter_map(Event::id));
+            events.iter().for_each(|&event| self.apply(event));
         }
     }
 

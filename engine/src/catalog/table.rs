@@ -3,7 +3,11 @@
 use hashbrown::HashTable;
 
 use super::Entry;
+use crate::io::HugePages;
 use crate::record::identity::Id;
+
+/// A table of this many stays in the processor's caches by itself.
+const CACHED_ENTRIES: usize = 1 << 14;
 
 /// What this process knows of an entry's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -18,11 +22,17 @@ pub enum Standing {
 
 /// A dense list of 48-byte entries, a byte of standing each, and a hash table of their positions
 /// that takes 6 to 12 bytes each.
-#[derive(Default)]
 pub struct Table {
-    entries: Vec<Entry>,
+    entries: allocator_api2::vec::Vec<Entry, HugePages>,
     standings: Vec<Standing>,
-    positions: HashTable<u32>,
+    positions: HashTable<u32, HugePages>,
+}
+
+impl Default for Table {
+    fn default() -> Self {
+        let entries = allocator_api2::vec::Vec::new_in(HugePages);
+        Self { entries, standings: Vec::new(), positions: HashTable::new_in(HugePages) }
+    }
 }
 
 const _: () = assert!(size_of::<Entry>() == 48);
@@ -41,6 +51,14 @@ impl Table {
     fn position(&self, id: Id) -> Option<usize> {
         let found = self.positions.find(id.bits(), |&at| self.entries[at as usize].id == id);
         found.map(|&at| at as usize)
+    }
+
+    /// Brings into the processor's caches what a search for each of `ids` will read. In a loop
+    /// this short the misses overlap, where otherwise each would wait for the last.
+    pub fn foresee(&self, ids: impl Iterator<Item = Id>) {
+        if self.entries.len() > CACHED_ENTRIES {
+            ids.for_each(|id| _ = std::hint::black_box(self.position(id)));
+        }
     }
 
     pub fn get(&self, id: Id) -> Option<&Entry> {

@@ -96,8 +96,13 @@ impl Duel {
         self.rivals[self.winner].order
     }
 
-    /// Whether the uses of `id` are wanted even if the tier does not hold it.
-    pub fn samples(&self, id: u64) -> bool {
+    /// Whether a use of `id` is wanted even if the tier does not hold it. The far end of a chain
+    /// that no rival could hold is not.
+    pub fn wants(&self, id: u64, usage: Usage) -> bool {
+        self.samples(id) && usize::from(usage.depth) >> self.shift <= MAX_HELD
+    }
+
+    fn samples(&self, id: u64) -> bool {
         (id >> 32).trailing_zeros() >= self.shift
     }
 

@@ -1,7 +1,7 @@
 //! The settings of a store, each under one name in every interface.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use crate::{Error, Result};
@@ -119,7 +119,7 @@ impl Settings {
         if resolved.dirs.is_empty() {
             let cache = environment("XDG_CACHE_HOME").map(PathBuf::from);
             let cache = cache.filter(|cache| cache.is_absolute()).unwrap_or("~/.cache".into());
-            resolved.dirs.push(cache.join("rewarm"));
+            resolved.dirs.push(default_dir(&expand_home(cache)?, crate::io::is_on_a_network));
         }
         resolved.dirs = resolved.dirs.into_iter().map(expand_home).collect::<Result<_>>()?;
         resolved.check().map(|()| resolved)
@@ -150,6 +150,16 @@ impl Settings {
         }
         Ok(())
     }
+}
+
+/// A store belongs to one host, so in a home that hosts share each has its own.
+fn default_dir(cache: &Path, is_shared: impl Fn(&Path) -> bool) -> PathBuf {
+    if cache.ancestors().find(|path| path.exists()).is_some_and(is_shared) {
+        let system = rustix::system::uname();
+        return cache
+            .join(format!("rewarm-{}", system.nodename().to_string_lossy().replace('/', "-")));
+    }
+    cache.join("rewarm")
 }
 
 /// A path in a JSON config or a Python string has had no shell to expand its `~`.
@@ -231,5 +241,14 @@ mod tests {
         assert_eq!((resolved.dram, resolved.disk), (Some(1 << 30), Some(0)));
         let error = Settings::default().resolve_from(environment).err().unwrap().to_string();
         assert!(error.contains("plenty") && error.contains("REWARM_DISK"), "{error}");
+    }
+
+    #[test]
+    fn each_host_has_its_own_default_directory_in_a_shared_home() {
+        let cache = Path::new("/nowhere/.cache");
+        assert_eq!(default_dir(cache, |_| false), cache.join("rewarm"));
+        let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
+        let shared = default_dir(cache, |existing| existing == Path::new("/"));
+        assert_eq!(shared, cache.join(format!("rewarm-{}", host.trim())));
     }
 }

@@ -4,6 +4,8 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
+use blake3::Hash;
+
 use super::layout::{BATCH_BYTES, Batch, Key, key};
 use super::load::{Aim, Shared, Traffic};
 use super::model::{Opened, Purpose};
@@ -40,6 +42,11 @@ fn runs(wants: &[Want]) -> impl Iterator<Item = &[Want]> {
     wants.chunk_by(|left, right| left.piece + 1 == right.piece)
 }
 
+/// Whether `wants`, which are in order, have that piece.
+fn has(wants: &[Want], want: &Want) -> bool {
+    wants.binary_search_by_key(&want.piece, |it| it.piece).is_ok()
+}
+
 fn keys(wants: &[Want]) -> Vec<Key> {
     wants.iter().map(|want| key(want.piece)).collect()
 }
@@ -58,8 +65,8 @@ impl<'a> Fetch<'a> {
     /// # Safety
     /// The destinations are writable, on the plan's device, and unused until this returns.
     pub unsafe fn run(mut self, wants: &[Want], verifies: bool) -> Result<Traffic> {
-        let is_unhashed = |want: &Want| self.model.notes.get(Slot::Piece(want.piece)).is_none();
-        let looks = verifies || self.load.plan.hashes && wants.iter().any(is_unhashed);
+        let is_unhashed = |run| self.noted(run).contains(&None);
+        let looks = verifies || self.load.plan.hashes && runs(wants).any(is_unhashed);
         // SAFETY: the caller vouches for the destinations.
         if !looks && let Some(traffic) = unsafe { self.deliver_directly(wants) }? {
             return Ok(traffic);
@@ -147,7 +154,7 @@ impl<'a> Fetch<'a> {
         let turn = may_fetch.then(|| notes.turn(self.index, || load.is_wanted()));
         let absent = self.absent(wants)?;
         let _turn = turn.filter(|_| !absent.is_empty());
-        let is_held = |want: &&Want| absent.iter().all(|other| other.piece != want.piece);
+        let is_held = |want: &&Want| !has(&absent, want);
         let held: Vec<_> = wants.iter().filter(is_held).copied().collect();
         let mut foreign = [self.get_staged(&held)?, absent].concat();
         foreign.sort_unstable_by_key(|want| want.piece);
@@ -181,20 +188,27 @@ impl<'a> Fetch<'a> {
 
     /// Notes the hashes that the digest lacks, and holds `foreign` pieces to those already noted.
     fn hash(&self, wants: &[Want], foreign: &[Want]) -> Result<()> {
-        for want in wants {
-            let (slot, notes) = (Slot::Piece(want.piece), &self.model.notes);
-            let is_foreign = foreign.iter().any(|other| other.piece == want.piece);
-            let hash = || blake3::hash(self.staged(want));
-            match notes.get(slot) {
-                None if is_foreign || self.load.plan.hashes => notes.set(slot, hash()),
-                Some(noted) if is_foreign && noted != hash() => {
-                    let why = "its bytes differ from those of an earlier read of this version";
-                    return Err(self.model.reject(self.batch.file, why));
-                }
-                _ => {}
+        let is_due = |want: &&Want| self.load.plan.hashes || has(foreign, want);
+        let due: Vec<_> = wants.iter().filter(is_due).copied().collect();
+        for run in runs(&due) {
+            let noted = self.noted(run);
+            let hash = |(want, &noted): (&Want, &Option<Hash>)| match noted {
+                Some(noted) if !has(foreign, want) => Some(noted),
+                _ => Some(blake3::hash(self.staged(want))).filter(|&it| noted.unwrap_or(it) == it),
+            };
+            let Some(hashes) = run.iter().zip(&noted).map(hash).collect::<Option<Vec<_>>>() else {
+                let why = "its bytes differ from those of an earlier read of this version";
+                return Err(self.model.reject(self.batch.file, why));
+            };
+            if noted.contains(&None) {
+                self.model.notes.set_from(Slot::Piece(run[0].piece), &hashes);
             }
         }
         Ok(())
+    }
+
+    fn noted(&self, run: &[Want]) -> Vec<Option<Hash>> {
+        self.model.notes.get_from(Slot::Piece(run[0].piece), run.len())
     }
 
     /// Puts staged pieces in the tiers. Only a pull fails with them.

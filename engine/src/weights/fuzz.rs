@@ -115,7 +115,7 @@ pub fn check_notes(bytes: &[u8]) -> bool {
     let mut found = 0;
     let rewritten = with_notes(bytes, |notes| {
         for (slot, hash) in SLOTS.into_iter().filter_map(|slot| Some((slot, notes.get(slot)?))) {
-            notes.set(slot, hash);
+            notes.set_from(slot, &[hash]);
             found += 1;
         }
     });

@@ -3,7 +3,9 @@
 use std::fmt::Display;
 use std::ops::Range;
 
-use safetensors::tensor::Metadata;
+use hashbrown::HashSet;
+use safetensors::tensor::TensorInfo;
+use serde::de::{Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use crate::{Error, Result};
 
@@ -67,9 +69,12 @@ pub(super) fn read(
 
 /// The tensors that `header` lists, in the order of their bytes. They leave no gaps.
 pub(super) fn tensors(file: &str, size_bytes: u64, header: &[u8]) -> Result<Vec<Tensor>> {
-    let metadata: Metadata =
-        serde_json::from_slice(&header[LENGTH_BYTES..]).map_err(|cause| malformed(file, cause))?;
-    let (listed, held) = (metadata.data_len() as u64, size_bytes - header.len() as u64);
+    let mut json = serde_json::Deserializer::from_slice(&header[LENGTH_BYTES..]);
+    let parsed = json.deserialize_map(Listed).and_then(|listed| json.end().map(|()| listed));
+    let mut described = parsed.map_err(|cause| malformed(file, cause))?;
+    described.sort_unstable_by(|a, b| (a.1.data_offsets, &a.0).cmp(&(b.1.data_offsets, &b.0)));
+    let listed = check(&described).map_err(|cause| malformed(file, cause))? as u64;
+    let held = size_bytes - header.len() as u64;
     if listed != held {
         let hint = if listed > held { ", so it was cut short" } else { "" };
         return Err(malformed(
@@ -78,14 +83,56 @@ pub(super) fn tensors(file: &str, size_bytes: u64, header: &[u8]) -> Result<Vec<
         ));
     }
     let position = |offset: usize| (header.len() + offset) as u64;
-    let mut tensors: Vec<_> = (metadata.tensors().into_iter())
-        .map(|(name, info)| Tensor {
-            name,
-            dtype: info.dtype.to_string(),
-            shape: info.shape.clone(),
-            bytes: position(info.data_offsets.0)..position(info.data_offsets.1),
-        })
-        .collect();
-    tensors.sort_by_cached_key(|it| (it.bytes.start, it.bytes.end, it.name.clone()));
-    Ok(tensors)
+    let tensor = |(name, info): (String, TensorInfo)| Tensor {
+        name,
+        dtype: info.dtype.to_string(),
+        shape: info.shape,
+        bytes: position(info.data_offsets.0)..position(info.data_offsets.1),
+    };
+    Ok(described.into_iter().map(tensor).collect())
+}
+
+/// The size of tensors that follow one another, each with a name of its own and its shape's size.
+fn check(described: &[(String, TensorInfo)]) -> std::result::Result<usize, String> {
+    let mut names = HashSet::with_capacity(described.len());
+    described.iter().try_fold(0, |expected, (name, info)| {
+        let (start, end) = info.data_offsets;
+        let elements = info.shape.iter().copied().try_fold(1, usize::checked_mul);
+        let bits = elements.and_then(|elements| elements.checked_mul(info.dtype.bitsize()));
+        let fault = if !names.insert(name) {
+            "is listed twice"
+        } else if start != expected || end < start {
+            "has offsets that do not follow those of the tensor before it"
+        } else if bits.is_none() || bits != (end - start).checked_mul(8) {
+            "has a shape that does not fit its bytes"
+        } else {
+            return Ok(end);
+        };
+        Err(format!("{name:.200} {fault}"))
+    })
+}
+
+/// Reads the tensors in one pass. The format's own `Metadata` takes several times as long.
+struct Listed;
+
+impl<'de> Visitor<'de> for Listed {
+    type Value = Vec<(String, TensorInfo)>;
+
+    fn expecting(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str("a map of tensors")
+    }
+
+    fn visit_map<M: MapAccess<'de>>(
+        self,
+        mut map: M,
+    ) -> std::result::Result<Self::Value, M::Error> {
+        let mut described = Vec::new();
+        while let Some(name) = map.next_key::<String>()? {
+            match &*name {
+                "__metadata__" => _ = map.next_value::<IgnoredAny>()?,
+                _ => described.push((name, map.next_value()?)),
+            }
+        }
+        Ok(described)
+    }
 }

@@ -83,6 +83,8 @@ pub(super) struct Shared {
 #[derive(Default)]
 struct State {
     destinations: Vec<Span>,
+    /// The fewest that a thread waits for. Waking all for each small tensor would be slow.
+    awaited: usize,
     started: usize,
     /// How many jobs are being fetched.
     running: usize,
@@ -219,7 +221,10 @@ impl Load {
             return Err(Error::Invalid(message));
         }
         state.destinations.push(destination);
-        changed.notify_all();
+        if state.destinations.len() >= state.awaited {
+            state.awaited = usize::MAX;
+            changed.notify_all();
+        }
         Ok(())
     }
 
@@ -327,7 +332,10 @@ impl Shared {
         let job = self.jobs.get(at)?;
         state.started += 1;
         let needed = job.destinations().unwrap_or(0);
-        self.changed.wait_while(&mut state, |it| !it.stopped && it.destinations.len() < needed);
+        while !state.stopped && state.destinations.len() < needed {
+            state.awaited = state.awaited.min(needed);
+            self.changed.wait(&mut state);
+        }
         let want = |&(index, place): &(usize, Option<usize>)| {
             let piece = &self.model.layout.pieces[index];
             let offset = piece.bytes.start - self.model.layout.tensors[piece.tensor].bytes.start;

@@ -160,7 +160,7 @@ impl Model {
     /// no load on this host has hashed.
     pub fn digest(&self) -> Result<Digest> {
         let Opened { layout, notes, files, .. } = &*self.0;
-        let noted = || (0..layout.pieces.len()).map(|piece| notes.get(Slot::Piece(piece)));
+        let noted = || notes.get_from(Slot::Piece(0), layout.pieces.len()).into_iter();
         let mut unhashed: Vec<_> = (layout.pieces.iter().zip(noted()))
             .filter_map(|(piece, hash)| hash.is_none().then_some(piece.tensor))
             .collect();

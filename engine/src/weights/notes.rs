@@ -91,33 +91,51 @@ impl Notes {
         (index * SLOT_BYTES) as u64
     }
 
-    fn seal(&self, slot: Slot, hash: &[u8; OUT_LEN]) -> Vec<u8> {
-        let placed = [&hash[..], &self.offset(slot).to_le_bytes()].concat();
-        let check = blake3::keyed_hash(self.version.as_bytes(), &placed);
-        [hash, &check.as_bytes()[..SLOT_BYTES - OUT_LEN]].concat()
+    fn seal(&self, offset: u64, hash: Hash) -> [u8; SLOT_BYTES] {
+        let mut slot = [0; SLOT_BYTES];
+        slot[..OUT_LEN].copy_from_slice(hash.as_bytes());
+        slot[OUT_LEN..].copy_from_slice(&offset.to_le_bytes());
+        let check = blake3::keyed_hash(self.version.as_bytes(), &slot);
+        slot[OUT_LEN..].copy_from_slice(&check.as_bytes()[..SLOT_BYTES - OUT_LEN]);
+        slot
     }
 
     pub fn get(&self, slot: Slot) -> Option<Hash> {
-        if let Some(&hash) = self.unwritten.lock().get(&self.offset(slot)) {
-            return Some(hash);
-        }
-        let mut stored = [0; SLOT_BYTES];
-        self.file.as_ref()?.read_at(&mut stored, self.offset(slot)).ok()?;
-        let hash = stored.first_chunk()?;
-        (self.seal(slot, hash) == stored).then(|| Hash::from_bytes(*hash))
+        self.get_from(slot, 1)[0]
     }
 
-    pub fn set(&self, slot: Slot, hash: Hash) {
-        let (sealed, offset) = (self.seal(slot, hash.as_bytes()), self.offset(slot));
-        if self.file.as_ref().and_then(|file| file.write_at(&sealed, offset).ok())
-            != Some(SLOT_BYTES)
-        {
-            self.unwritten.lock().insert(offset, hash);
+    /// The `count` slots from `first` on, in one read.
+    pub fn get_from(&self, first: Slot, count: usize) -> Vec<Option<Hash>> {
+        let (mut stored, start) = (vec![0; count * SLOT_BYTES], self.offset(first));
+        let _ = self.file.as_ref().map(|file| file.read_at(&mut stored, start));
+        let unwritten = self
+            .unwritten
+            .lock()
+            .range(start..)
+            .take(count)
+            .map(|(&at, &hash)| (at, hash))
+            .collect::<BTreeMap<_, _>>();
+        let hash = |(offset, stored): (u64, &[u8; SLOT_BYTES])| {
+            let hash = Hash::from_bytes(*stored.first_chunk()?);
+            let is_sound = || *stored != [0; SLOT_BYTES] && self.seal(offset, hash) == *stored;
+            unwritten.get(&offset).copied().or_else(|| is_sound().then_some(hash))
+        };
+        (start..).step_by(SLOT_BYTES).zip(stored.as_chunks().0).map(hash).collect()
+    }
+
+    /// Fills the slots from `first` on, in one write.
+    pub fn set_from(&self, first: Slot, hashes: &[Hash]) {
+        let start = self.offset(first);
+        let placed = (start..).step_by(SLOT_BYTES).zip(hashes.iter().copied());
+        let sealed: Vec<_> = placed.clone().flat_map(|(at, hash)| self.seal(at, hash)).collect();
+        let written = self.file.as_ref().and_then(|file| file.write_at(&sealed, start).ok());
+        if written != Some(sealed.len()) {
+            self.unwritten.lock().extend(placed);
         }
     }
 
     pub fn mark(&self, slot: Slot) {
-        self.set(slot, self.version);
+        self.set_from(slot, &[self.version]);
     }
 
     /// Forgets what is known of the files and their pieces, but not of the remote copy.

@@ -97,18 +97,20 @@ impl Follower {
         if self.unread.len() < EVENT_BYTES {
             return;
         }
-        let (mut catalog, number) = (catalog.write(), self.generation.number());
+        let number = self.generation.number();
         let mut at = self.skip_bytes.min(self.unread.len());
         self.skip_bytes -= at;
+        let mut events = Vec::with_capacity((self.unread.len() - at) / EVENT_BYTES);
         while let Some(bytes) = self.unread[at..].first_chunk().filter(|_| !self.is_sealed) {
             // Past damage, the next sound event may start at any byte.
             let event = Event::decode(bytes, number);
             at += if event.is_some() { EVENT_BYTES } else { 1 };
             self.unsound_bytes = if event.is_some() { 0 } else { self.unsound_bytes + 1 };
             self.is_damaged |= self.unsound_bytes >= EVENT_BYTES;
-            self.is_sealed = event == Some(Event::Seal);
-            event.into_iter().for_each(|event| catalog.apply(event));
+            self.is_sealed = matches!(event, Some(Event::Seal));
+            events.extend(event);
         }
+        catalog.write().apply_all(&events);
         self.seen_bytes += at;
         self.unread.drain(..at);
     }

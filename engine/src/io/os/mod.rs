@@ -62,6 +62,10 @@ impl System for Os {
     }
 }
 
+pub fn is_on_a_network(path: &Path) -> bool {
+    rustix::fs::statfs(path).is_ok_and(|found| NETWORK_TYPES.contains(&(found.f_type as u32)))
+}
+
 /// Whether the owner has made a directory a group's: setgid, and writable by the group.
 pub fn is_a_groups(mode: u32) -> bool {
     mode & 0o2020 == 0o2020
@@ -86,8 +90,7 @@ impl OsDirectory {
     }
 
     fn probe(&self) -> Abilities {
-        let network = rustix::fs::statfs(&self.path)
-            .is_ok_and(|found| NETWORK_TYPES.contains(&(found.f_type as u32)));
+        let network = is_on_a_network(&self.path);
         let file = tempfile::tempfile_in(&self.path).ok();
         let direct = |file: &fs::File| rustix::fs::fcntl_setfl(file, OFlags::DIRECT).is_ok();
         // A disk too full for a probe says nothing against punching, which is what would free it.

@@ -125,7 +125,8 @@ impl Source {
         } else if !path.exists() && hub::is_model_id(location) {
             hub::list(self, memo_dir)
         } else if location.is_empty() || path.to_string_lossy().contains("://") {
-            let wanted = "name a file, a folder, a model id, or an s3://, gs:// or az:// URL";
+            let wanted = "name a file, a folder, a Hugging Face model by its id (owner/name, not its \
+                          web address), or an s3://, gs:// or az:// URL";
             Err(Error::Invalid(wanted.into()))
         } else {
             local::list(self, path)
