@@ -117,6 +117,22 @@ fn with_no_budget_a_fifth_of_the_disk_stays_free() {
 }
 
 #[test]
+fn an_opener_with_no_budget_evicts_nothing_that_a_named_one_keeps() {
+    let (dir, (rig, environment)) = (tempdir().unwrap(), rigged(PATIENT));
+    let open =
+        |disk| open_on(&Settings { disk, ..settings(dir.path(), 0, 0) }, environment.clone());
+    let budget_bytes = |disk| open(disk).0.stats().unwrap().disk.budget_bytes;
+    rig.free_bytes.store(TOTAL_BYTES / 10, SeqCst);
+    let chain = Chain::new(0, 16, 32 * KIB).put(&open(Some(8 << 20)).1);
+    for _ in 0..2 {
+        assert_eq!(chain.leading(&open(None).1), 16);
+    }
+    assert_eq!(budget_bytes(None), 8 << 20);
+    rig.free_bytes.store(TOTAL_BYTES / 2, SeqCst);
+    assert!(budget_bytes(None) > TOTAL_BYTES / 4);
+}
+
+#[test]
 fn blocks_past_max_age_miss_are_erased_and_can_be_put_again() {
     let (dir, (rig, environment)) = (tempdir().unwrap(), rigged(PATIENT));
     let max_age = Some(Duration::from_secs(3600));

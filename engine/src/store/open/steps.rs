@@ -114,8 +114,9 @@ impl Opener {
                 let opened = Volume::open(directory.clone(), budget_bytes, system);
                 let mut volume =
                     opened.map_err(Error::io("read the index in", directory.path()))?;
-                if purpose == Purpose::Inspect {
-                    volume.inherit_budget();
+                match purpose {
+                    Purpose::Use => volume.inherit_larger_budget(),
+                    Purpose::Inspect => volume.inherit_budget(),
                 }
                 Ok(Arc::new(volume))
             })

@@ -76,6 +76,13 @@ impl Volume {
         self.named_budget_bytes = self.named_budget_bytes.or(self.ledger.view().budget_bytes());
     }
 
+    /// As `inherit_budget`, if that is the larger: a default must not evict what a setting keeps.
+    pub fn inherit_larger_budget(&mut self) {
+        if self.ledger.view().budget_bytes() > Some(self.budget_bytes()) {
+            self.inherit_budget();
+        }
+    }
+
     /// Leaves this opener's budget for those that inherit it.
     pub fn record_budget(&self) -> Result<()> {
         let bytes = self.named_budget_bytes;
