@@ -8,13 +8,10 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 
-import rewarm
-
 from . import results
-from .interfaces import Opener, Settings, command
+from .interfaces import Opener
 from .results import Feature, Row
 from .work import KIB, MIB, Bytes, Work, keys, sync_file_system
 
@@ -64,19 +61,6 @@ class Bench:
         with tempfile.TemporaryDirectory(dir=self.root) as directory:
             yield Path(directory)
         sync_file_system(self.root)
-
-    @cached_property
-    def _dram(self) -> tuple[Settings, rewarm.Store]:
-        settings = Settings(self.root / "dram", dram=self.work(4 * KIB).budget_bytes())
-        return settings, rewarm.Store(settings.dir, dram=settings.dram, disk=0)
-
-    def empty_dram(self) -> Settings:
-        """A store with a DRAM tier alone. Every turn shares it, since new memory is slow to get."""
-        settings, holder = self._dram
-        command(settings, "purge", "--all")
-        if any(namespace["blocks"] for namespace in holder.namespaces()):
-            raise RuntimeError("the DRAM tier is not empty")
-        return settings
 
     def wants(self, features: Sequence[Feature], case: str) -> bool:
         return any(self.cases.search(f"{feature.name}, {case}") for feature in features)

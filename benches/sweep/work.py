@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 KIB, MIB = 1 << 10, 1 << 20
 KEY_BYTES = 32
-_MADV_POPULATE_WRITE = 23
+_MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
 _libc = ctypes.CDLL(None, use_errno=True)
 
 Bytes = NDArray[np.uint8]
@@ -111,13 +111,18 @@ class Work:
 
 
 def touch_dram_pools() -> None:
-    """Faults in the DRAM tiers that this process has open, as long use would have."""
+    """Faults in the DRAM tiers that this process has open, on huge pages, as long use would have."""
     for line in Path("/proc/self/maps").read_text().splitlines():
         if "/SYSV" in line:
             start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
-            size = ctypes.c_size_t(end - start)
-            if _libc.madvise(ctypes.c_void_p(start), size, _MADV_POPULATE_WRITE):
-                raise OSError(ctypes.get_errno(), "cannot fault in the DRAM tier")
+            for page in range(start, end - 2 * MIB, 2 * MIB):
+                _advise(page, 1, _MADV_POPULATE_WRITE)
+                _advise(page, 2 * MIB, _MADV_COLLAPSE)
+            _advise(start, end - start, _MADV_POPULATE_WRITE)
+
+
+def _advise(start: int, size_bytes: int, advice: int) -> None:
+    _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(size_bytes), advice)
 
 
 def start_cold(files: Iterable[Path], needs_bytes: int) -> None:

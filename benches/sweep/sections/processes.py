@@ -52,8 +52,7 @@ def _share(bench: Bench, tier: str, count: int) -> list[float]:
     shares = [Work(keys, blocks, BATCH) for keys, blocks in parts]
     barrier, spans = context.Barrier(count, timeout=_PATIENCE_SECONDS), context.SimpleQueue()
     with bench.scratch() as directory:
-        on_disk = Settings(directory, disk=work.budget_bytes())
-        settings = bench.empty_dram() if tier == "dram" else on_disk
+        settings = Settings(directory, **{tier: work.budget_bytes()})
         children = [
             context.Process(target=_take_part, args=(settings, own, shares[at - 1], barrier, spans))
             for at, own in enumerate(shares)
