@@ -10,7 +10,7 @@ use super::{Dtype, Frame};
 use crate::Span;
 
 /// Smaller frames are written through the caches, as the fence would cost more than it saves.
-const MIN_STREAM_BYTES: usize = 4096;
+const MIN_STREAM_BYTES: usize = 40 << 10;
 
 /// Writes the stored form of the `bytes` bytes of `source` to `out`, without padding.
 pub fn encode<I: Isa>(

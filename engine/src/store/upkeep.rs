@@ -61,6 +61,7 @@ fn run(
             continue;
         };
         if let Some(drive @ Drive { volume, .. }) = engine.drives.get(at) {
+            drive.log_touches();
             // So that no lookup has much to read. A drive that cannot be read fails its gets too.
             let _ = volume.ledger().catch_up();
             if expires {

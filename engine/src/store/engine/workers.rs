@@ -8,6 +8,11 @@ use crate::sync::channel::Sender;
 
 pub type Task = Box<dyn FnOnce() + Send>;
 
+/// Runs a task here. A panic costs its own call, which then stalls and is cut off, and not the thread.
+pub fn perform<T: FnOnce()>(task: T) {
+    let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(task));
+}
+
 pub struct Workers(Sender<Task>);
 
 impl Workers {
@@ -17,9 +22,7 @@ impl Workers {
 
     /// For work that mostly waits.
     pub fn sized(role: &'static str, count: usize, threads: &Threads) -> Result<Self> {
-        // A panic costs its own call, which then stalls and is cut off, and not the thread.
-        let work = |task: Task| _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(task));
-        threads.pool(role, count, work).map(Self)
+        threads.pool(role, count, perform::<Task>).map(Self)
     }
 
     pub fn spawn(&self, task: impl FnOnce() + Send + 'static) {

@@ -7,8 +7,13 @@ use super::deliver::{Batch, Memory};
 use super::{Goal, Load, Source};
 use crate::Error;
 use crate::catalog::Entry;
+use crate::store::call::Payload;
+use crate::store::engine::workers;
 use crate::tier::Tier;
 use crate::tier::disk::{self, Pages, Reading, Request};
+
+/// Decoding this much takes about as long as waking another thread for it.
+const QUICK_BYTES: usize = 512 << 10;
 
 /// One read of a drive.
 struct Read {
@@ -22,15 +27,18 @@ impl Reading for Read {
         self.load.is_wanted()
     }
 
-    fn finish(self: Box<Self>, pages: std::io::Result<Pages>) {
+    fn finish(self: Box<Self>, pages: std::io::Result<Pages>, is_idle: bool) {
         let engine = self.load.engine.clone();
         let Self { load, source, found } = *self;
-        engine.loaders.spawn(move || match pages {
+        let is_quick = matches!(load.goal, Goal::Fill(Payload { gpu: None, .. }))
+            && pages.as_ref().is_ok_and(|pages| pages.buffer.len() <= QUICK_BYTES);
+        let task = move || match pages {
             Ok(pages) => {
                 load.deliver(Batch { source, found, memory: Memory::Pages(Arc::new(pages)) })
             }
             Err(error) => load.recover(source, found, error),
-        });
+        };
+        if is_idle && is_quick { workers::perform(task) } else { engine.loaders.spawn(task) }
     }
 }
 

@@ -29,6 +29,8 @@ use crate::sync::{Instant, Mutex};
 
 /// Past this many waiting orders, uses go uncounted and prefetches undone.
 const MAX_OPTIONAL_ORDERS: usize = 4096;
+/// Waking the writer for each small get would take as long as the get.
+const TOUCH_INTERVAL: Duration = Duration::from_millis(1);
 /// How long a drive is passed over after a failed write.
 const REST: Duration = Duration::from_secs(5);
 
@@ -49,6 +51,7 @@ pub struct Drive {
     touches: Sender<Touches>,
     repairs: Sender<Repair>,
     queued_bytes: Arc<AtomicUsize>,
+    woken_at: Mutex<Option<Instant>>,
     failed_at: Mutex<Option<Instant>>,
 }
 
@@ -78,6 +81,7 @@ impl Drive {
             touches,
             repairs: threads.pool("mend", 1, |repair: Repair| repair())?,
             queued_bytes,
+            woken_at: Mutex::new(None),
             failed_at: Mutex::new(None),
         })
     }
@@ -130,9 +134,20 @@ impl Drive {
         self.queued_bytes.load(Ordering::Relaxed)
     }
 
+    /// Has uses logged: at once after a pause, and otherwise together with those that follow.
     pub fn touch(&self, uses: Touches) {
         if self.touches.len() < MAX_OPTIONAL_ORDERS {
             let _ = self.touches.send(uses);
+        }
+        if self.woken_at.lock().is_none_or(|at| at.elapsed() >= TOUCH_INTERVAL) {
+            self.log_touches();
+        }
+    }
+
+    /// Starts logging the uses that wait.
+    pub fn log_touches(&self) {
+        if self.touches.len() > 0 && self.orders.len() < MAX_OPTIONAL_ORDERS {
+            *self.woken_at.lock() = Some(Instant::now());
             let _ = self.orders.send(Order::Wake);
         }
     }

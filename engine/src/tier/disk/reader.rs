@@ -23,8 +23,8 @@ pub const WINDOW_BYTES: usize = 48 << 20;
 pub trait Reading: Send {
     /// Whether the read is still of use.
     fn is_wanted(&self) -> bool;
-    /// Takes the outcome. It runs on the drive's thread, so it must be quick.
-    fn finish(self: Box<Self>, pages: Result<Pages>);
+    /// Takes the outcome. It runs on the drive's thread, so it must be quick unless that `is_idle`.
+    fn finish(self: Box<Self>, pages: Result<Pages>, is_idle: bool);
 }
 
 pub struct Request {
@@ -107,12 +107,14 @@ impl Reader {
             }
             let ended = self.queue.wait();
             *self.volume.reading_since.lock() = (!self.queue.is_empty()).then(Instant::now);
+            let is_idle = ended.len() == 1 && self.queue.is_empty() && self.urgent.len() == 0;
             for ((reading, pages), outcome) in ended {
-                reading.finish(match outcome {
+                let pages = match outcome {
                     // Of a file that was cut, the checks show which values are whole.
                     Err(error) if error.kind() != ErrorKind::UnexpectedEof => Err(error),
                     _ => Ok(pages),
-                });
+                };
+                reading.finish(pages, is_idle);
             }
         }
     }
@@ -139,7 +141,7 @@ impl Reader {
                 return Some(Request { addresses, reading });
             }
             Err(error) => {
-                reading.finish(Err(error));
+                reading.finish(Err(error), false);
                 return None;
             }
         };

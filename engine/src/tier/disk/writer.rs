@@ -97,9 +97,7 @@ impl Writer {
     }
 
     fn obey(&mut self, order: Order) {
-        for _ in 0..self.touches.len() {
-            self.touches.try_recv().into_iter().for_each(|touches| self.touch(touches));
-        }
+        self.touch(self.touches.try_iter().take(self.touches.len()).flatten().collect());
         match order {
             Order::Write(run, written) => match self.claim(&run) {
                 Ok(Some((claim, admitted))) => self.start(run, admitted, claim, written),
@@ -126,7 +124,7 @@ impl Writer {
         let ledger = self.volume.ledger();
         let events = ledger.view().touches(uses.into_iter());
         // A drive that cannot log a use fails its writes too, and they say so.
-        let _ = ledger.commit(&events);
+        let _ = ledger.commit_all(&events);
     }
 
     /// Claims addresses for the leading records that the policy admits, and frees as much space.

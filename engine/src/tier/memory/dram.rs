@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::pool::{Pool, log_offset};
-use super::{Medium, MemoryTier};
-use crate::Span;
+use super::{Medium, MemoryTier, Placed};
 use crate::catalog::Entry;
 use crate::io::{Directory, HUGE_PAGE_BYTES, System};
 use crate::tier::TierKind;
+use crate::{Span, codec};
 
 /// The DRAM tier.
 pub type Dram = MemoryTier<Shared>;
@@ -36,17 +36,22 @@ impl Shared {
 impl Medium for Shared {
     const KIND: TierKind = TierKind::Dram;
 
-    fn write(&self, records: &[(u64, &[u8])]) -> crate::Result<()> {
-        for &(address, record) in records {
-            let start = address as usize;
-            self.populate(start..start + record.len());
-            self.pool.mapping.write(start, record);
+    #[allow(unsafe_code)]
+    fn write(&self, buffer: &[u8], records: &[Placed]) -> crate::Result<()> {
+        for run in records.chunk_by(|left, right| left.from.end == right.from.start) {
+            let from = &buffer[run[0].from.start..run[run.len() - 1].from.end];
+            let range = run[0].address as usize..run[0].address as usize + from.len();
+            self.populate(range.clone());
+            // SAFETY: the range is mapped, and its readers verify what they took.
+            unsafe { codec::stream(from, self.pool.mapping.part(range).address as *mut u8) };
         }
         Ok(())
     }
 
     fn wipe(&self, range: Range<u64>) {
-        self.pool.mapping.wipe(range.start as usize..range.end as usize);
+        let range = range.start as usize..range.end as usize;
+        self.populate(range.clone());
+        self.pool.mapping.wipe(range);
     }
 }
 

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::log::MemoryLog;
-use super::{Medium, MemoryTier, log_slots};
+use super::{Medium, MemoryTier, Placed, log_slots};
 use crate::catalog::Entry;
 use crate::device::{DeviceMemory, Gpu};
 use crate::io::{Mapping, System};
@@ -38,8 +38,10 @@ impl GpuMemory {
 impl Medium for GpuMemory {
     const KIND: TierKind = TierKind::Hbm;
 
-    fn write(&self, records: &[(u64, &[u8])]) -> Result<()> {
-        for &(address, record) in records {
+    fn write(&self, buffer: &[u8], records: &[Placed]) -> Result<()> {
+        let records: Vec<_> =
+            records.iter().map(|it| (it.address, &buffer[it.from.clone()])).collect();
+        for &(address, record) in &records {
             self.forget_heads(address..address + record.len() as u64);
         }
         let copy = |&(address, record): &(u64, &[u8])| (Span::of(record), self.address(address));

@@ -35,11 +35,17 @@ const CLAIM_LIFE_MS: u64 = 10_000;
 const CLAIM_PATIENCE: Duration = Duration::from_millis(200);
 const CLAIM_POLL: Duration = Duration::from_micros(100);
 
+/// Where a record lies in a buffer, and where it goes in a tier.
+pub struct Placed {
+    from: Range<usize>,
+    address: u64,
+}
+
 /// The memory under a tier.
 pub trait Medium: Send + Sync {
     const KIND: TierKind;
-    /// Copies each record to its address.
-    fn write(&self, records: &[(u64, &[u8])]) -> crate::Result<()>;
+    /// Copies records from `buffer` to their addresses, which follow one another.
+    fn write(&self, buffer: &[u8], records: &[Placed]) -> crate::Result<()>;
     /// Makes a range unreadable for good.
     fn wipe(&self, range: Range<u64>);
 }
@@ -77,6 +83,8 @@ impl<M: Medium> MemoryTier<M> {
         let log = Box::new(MemoryLog::new(mapping, log_offset, log_slots(budget_bytes)));
         let empty = Gaps::searchable(budget_bytes);
         let ledger = Ledger::open(log, empty, slack_events(budget_bytes))?;
+        // Until the log has begun, each lookup would ask another thread for it.
+        let _ = ledger.settle();
         let (claiming, counters) = Default::default();
         Ok(Self { medium, ledger, budget_bytes, claiming, counters, system })
     }
@@ -86,11 +94,13 @@ impl<M: Medium> MemoryTier<M> {
     pub fn insert(&self, entries: &[Entry], buffer: &[u8]) -> usize {
         let mut done = 0;
         while done < entries.len() {
-            let is_held = |entry: &&Entry| self.ledger.view().get(entry.id).is_some();
+            let catalog = self.ledger.view();
+            let is_held = |entry: &&Entry| catalog.get(entry.id).is_some();
             done += entries[done..].iter().take_while(is_held).count();
             let absent =
                 entries[done..].iter().take(BATCH_EVENTS).take_while(|entry| !is_held(entry));
             let rest = &entries[done..done + absent.count()];
+            drop(catalog);
             match self.insert_some(rest, buffer) {
                 Ok(0) => break,
                 Ok(count) => done += count,
@@ -108,11 +118,12 @@ impl<M: Medium> MemoryTier<M> {
         let Some((claim, count)) = self.claim(entries)? else { return Ok(0) };
         let (mut address, mut copies, mut puts) = (claim.address, vec![], vec![]);
         for entry in &entries[..count] {
-            copies.push((address, &buffer[entry.address as usize..][..entry.bytes as usize]));
+            copies
+                .push(Placed { from: entry.address as usize..entry.range().end as usize, address });
             puts.push(Event::Put { entry: Entry { address, ..*entry }, token: claim.token });
             address += u64::from(entry.bytes);
         }
-        if let Err(error) = self.medium.write(&copies) {
+        if let Err(error) = self.medium.write(buffer, &copies) {
             self.ledger.commit(&[claim.released()])?;
             return Err(Error::other(error));
         }
