@@ -5,34 +5,48 @@
 #![allow(unsafe_code)]
 
 use std::io::{Error, ErrorKind, Result};
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 
-use super::{Mapping, Owners};
+use super::{HUGE_PAGE_BYTES, Mapping, Owners};
 use crate::Span;
 
-pub(super) struct Attachment(Span);
+pub(super) struct Attachment {
+    span: Span,
+    /// The addresses that were reserved around it.
+    room: Span,
+}
 
 impl Attachment {
+    /// Attaches on the border of a huge page, or the kernel could give it none.
     fn new(id: i32) -> Result<Self> {
-        // SAFETY: the kernel picks an unused address.
-        let address = unsafe { libc::shmat(id, null(), 0) };
-        if address as isize == -1 {
-            return Err(Error::last_os_error());
+        let bytes = status(id)?.shm_segsz;
+        let room_bytes = bytes.next_multiple_of(HUGE_PAGE_BYTES) + HUGE_PAGE_BYTES;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE;
+        // SAFETY: the kernel picks unused addresses, which are then ours to replace and to unmap.
+        unsafe {
+            let start = libc::mmap(null_mut(), room_bytes, libc::PROT_NONE, flags, -1, 0);
+            if start == libc::MAP_FAILED {
+                return Err(Error::last_os_error());
+            }
+            let room = Span { address: start as usize, bytes: room_bytes };
+            let address = room.address.next_multiple_of(HUGE_PAGE_BYTES);
+            let attachment = Self { span: Span { address, bytes }, room };
+            if libc::shmat(id, address as *const _, libc::SHM_REMAP) as isize == -1 {
+                return Err(Error::last_os_error());
+            }
+            Ok(attachment)
         }
-        let mut attachment = Self(Span { address: address as usize, bytes: 0 });
-        attachment.0.bytes = status(id)?.shm_segsz;
-        Ok(attachment)
     }
 
     pub fn span(&self) -> Span {
-        self.0
+        self.span
     }
 }
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        // SAFETY: the address came from `shmat`, and its `Mapping` is gone.
-        unsafe { libc::shmdt(self.0.address as *const _) };
+        // SAFETY: the addresses are ours, and their `Mapping` is gone. Unmapping detaches.
+        unsafe { libc::munmap(self.room.address as *mut _, self.room.bytes) };
     }
 }
 
@@ -99,5 +113,25 @@ impl Mapping {
         {
             mark_for_removal(id);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn shared_memory_starts_on_a_huge_page_and_ends_with_its_last_user() {
+        let owners = Owners { user: rustix::process::geteuid().as_raw(), group: None };
+        let bytes = 3 * HUGE_PAGE_BYTES + 4096;
+        let (id, first) = Mapping::create_shared(libc::IPC_PRIVATE, bytes, owners).unwrap();
+        let second = Mapping::attach_shared(id, bytes).unwrap();
+        assert!([&first, &second].iter().all(|it| it.span().address % HUGE_PAGE_BYTES == 0));
+        first.write(bytes - 1, &[7]);
+        let mut last = [0];
+        second.read_into(bytes - 1, &mut last);
+        assert_eq!(last, [7]);
+        drop((first, second));
+        assert!(status(id).is_err());
     }
 }

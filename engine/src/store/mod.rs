@@ -69,7 +69,7 @@ impl Store {
     }
 
     /// Opens an existing store to look at or tidy it. Nothing is evicted unasked, and a disk budget
-    /// that is not named is the one that the store was last used with.
+    /// that is not named is the one that was named last.
     pub fn inspect(settings: &Settings) -> Result<Self> {
         Self::start(settings, Environment::default(), Purpose::Inspect)
     }

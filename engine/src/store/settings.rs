@@ -154,12 +154,14 @@ impl Settings {
 
 /// A store belongs to one host, so in a home that hosts share each has its own.
 fn default_dir(cache: &Path, is_shared: impl Fn(&Path) -> bool) -> PathBuf {
-    if cache.ancestors().find(|path| path.exists()).is_some_and(is_shared) {
-        let system = rustix::system::uname();
-        return cache
-            .join(format!("rewarm-{}", system.nodename().to_string_lossy().replace('/', "-")));
+    let usual = cache.join("rewarm");
+    if !usual.ancestors().find(|path| path.exists()).is_some_and(is_shared) {
+        return usual;
     }
-    cache.join("rewarm")
+    let host = rustix::system::uname().nodename().to_string_lossy().replace('/', "-");
+    let own = cache.join(format!("rewarm-{host}"));
+    tracing::warn!("the store is in {}, on a network: set dir to a local drive", own.display());
+    own
 }
 
 /// A path in a JSON config or a Python string has had no shell to expand its `~`.

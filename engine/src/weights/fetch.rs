@@ -176,7 +176,12 @@ impl<'a> Fetch<'a> {
         }
         self.hash(wants, if self.is_its_own_source() { &[] } else { &foreign })?;
         if keeps {
-            self.keep(&foreign)?;
+            // The rest of a file that is read in place was needed for its SHA-256 alone.
+            let tensor = |want: &Want| &self.model.layout.pieces[want.piece].tensor;
+            let is_kept = |want: &&Want| {
+                !self.is_read_in_place() || load.plan.tensors.binary_search(tensor(want)).is_ok()
+            };
+            self.keep(&foreign.iter().filter(is_kept).copied().collect::<Vec<_>>())?;
         }
         let [all, foreign, missing] = [wants, &foreign, &missing].map(|part| self.bytes(part));
         Ok(Traffic {

@@ -121,15 +121,14 @@ fn an_opener_with_no_budget_evicts_nothing_that_a_named_one_keeps() {
     let (dir, (rig, environment)) = (tempdir().unwrap(), rigged(PATIENT));
     let open =
         |disk| open_on(&Settings { disk, ..settings(dir.path(), 0, 0) }, environment.clone());
-    let budget_bytes = |disk| open(disk).0.stats().unwrap().disk.budget_bytes;
-    rig.free_bytes.store(TOTAL_BYTES / 10, SeqCst);
     let chain = Chain::new(0, 16, 32 * KIB).put(&open(Some(8 << 20)).1);
-    for _ in 0..2 {
+    for free_bytes in [TOTAL_BYTES / 2, TOTAL_BYTES / 10, TOTAL_BYTES / 10] {
+        rig.free_bytes.store(free_bytes, SeqCst);
         assert_eq!(chain.leading(&open(None).1), 16);
     }
-    assert_eq!(budget_bytes(None), 8 << 20);
-    rig.free_bytes.store(TOTAL_BYTES / 2, SeqCst);
-    assert!(budget_bytes(None) > TOTAL_BYTES / 4);
+    let (_store, kv) = open(None);
+    (1..9).for_each(|seed| _ = Chain::new(seed, 4, 32 * KIB).put(&kv));
+    assert!(allocated(dir.path()) < 640 * KIB as u64, "it grew on a disk that is over 80% full");
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 import tempfile
 import time
 from collections.abc import Callable, Generator
@@ -25,6 +26,7 @@ from rewarm.weights import Weights
 _Tensors = Generator[tuple[str, torch.Tensor], None, None]
 # A stream's read-ahead, with room to spare.
 _AHEAD_BYTES = 1 << 30
+_FEW_CORES = 3
 
 # The models that this process serves. They stay open so that nothing evicts them.
 _in_use: dict[str, Weights] = {}
@@ -56,9 +58,14 @@ class RewarmLoader(DefaultModelLoader):
             is_plain = type(data := parameter.data) is torch.Tensor and data.layout is torch.strided
             if is_plain and data.is_cpu:
                 prefer_huge_pages(data.data_ptr(), data.nbytes)
+        threads = torch.get_num_threads()
         try:
+            # PyTorch's threads spin while they wait for each other, on the cores that we decode on.
+            if len(os.sched_getaffinity(0)) <= _FEW_CORES:
+                torch.set_num_threads(1)
             yield from super().get_all_weights(model_config, model)
         finally:
+            torch.set_num_threads(threads)
             self._model = None
 
     def _get_weights_iterator(self, source: DefaultModelLoader.Source) -> _Tensors:

@@ -4,7 +4,6 @@ use std::fs::{self, DirBuilder, Permissions};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -21,7 +20,6 @@ pub struct Mount {
     root: PathBuf,
     /// The folder above the URL's. Without it, the URL is mistyped or nothing is mounted there.
     above: PathBuf,
-    was_found: AtomicBool,
 }
 
 impl Mount {
@@ -34,16 +32,14 @@ impl Mount {
             objects: Objects::new(url, (files, path), root)?,
             root: mount.join(root),
             above: mount.parent().unwrap_or(&mount).into(),
-            was_found: false.into(),
         })
     }
 
     fn check_found(&self) -> Result<(), Fault> {
-        if !self.was_found.load(Ordering::Relaxed) && !self.above.is_dir() {
+        if !self.above.is_dir() {
             let above = self.above.display();
             return Err(Fault::Failed(format!("there is no folder {above}: is it mounted?")));
         }
-        self.was_found.store(true, Ordering::Relaxed);
         Ok(())
     }
 }

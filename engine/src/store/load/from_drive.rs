@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::deliver::{Batch, Memory};
 use super::{Goal, Load, Source};
 use crate::Error;
-use crate::catalog::Entry;
+use crate::catalog::{Entry, Standing};
 use crate::store::call::Payload;
 use crate::store::engine::workers;
 use crate::tier::Tier;
@@ -30,15 +30,18 @@ impl Reading for Read {
     fn finish(self: Box<Self>, pages: std::io::Result<Pages>, is_idle: bool) {
         let engine = self.load.engine.clone();
         let Self { load, source, found } = *self;
-        let is_quick = matches!(load.goal, Goal::Fill(Payload { gpu: None, .. }))
-            && pages.as_ref().is_ok_and(|pages| pages.buffer.len() <= QUICK_BYTES);
+        // A repeated read is copied to DRAM, which may have to wait for other writers.
+        let is_quick = is_idle
+            && matches!(load.goal, Goal::Fill(Payload { gpu: None, .. }))
+            && pages.as_ref().is_ok_and(|pages| pages.buffer.len() <= QUICK_BYTES)
+            && (engine.dram.is_none() || !load.was_served(source, &found));
         let task = move || match pages {
             Ok(pages) => {
                 load.deliver(Batch { source, found, memory: Memory::Pages(Arc::new(pages)) })
             }
             Err(error) => load.recover(source, found, error),
         };
-        if is_idle && is_quick { workers::perform(task) } else { engine.loaders.spawn(task) }
+        if is_quick { workers::perform(task) } else { engine.loaders.spawn(task) }
     }
 }
 
@@ -57,6 +60,13 @@ impl Load {
                 _ => drive.read(request),
             }
         }
+    }
+
+    fn was_served(&self, source: usize, found: &[(usize, Entry)]) -> bool {
+        self.sources[source].tier(&self.engine).is_some_and(|tier| {
+            let catalog = tier.ledger().view();
+            found.iter().any(|(_, entry)| catalog.standing(entry.id) == Some(Standing::Served))
+        })
     }
 
     /// Goes on after a read that failed.

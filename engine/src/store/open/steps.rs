@@ -114,9 +114,8 @@ impl Opener {
                 let opened = Volume::open(directory.clone(), budget_bytes, system);
                 let mut volume =
                     opened.map_err(Error::io("read the index in", directory.path()))?;
-                match purpose {
-                    Purpose::Use => volume.inherit_larger_budget(),
-                    Purpose::Inspect => volume.inherit_budget(),
+                if purpose == Purpose::Inspect {
+                    volume.inherit_budget();
                 }
                 Ok(Arc::new(volume))
             })
@@ -145,7 +144,7 @@ impl Opener {
             if volume.budget_bytes() == 0 {
                 let dir = path.display();
                 tracing::warn!(
-                    "{dir} is over 80% full, so nothing is kept there: free some space, or set disk"
+                    "{dir} is over 80% full, so the store cannot grow: free some space, or set disk"
                 );
             }
         }

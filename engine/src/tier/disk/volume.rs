@@ -37,6 +37,12 @@ pub struct Volume {
     unsynced: Mutex<BTreeSet<u32>>,
 }
 
+/// What a budget leaves for records and their share of the log.
+fn usable_bytes(budget: u64) -> u64 {
+    let log_bytes = (slack_events(budget) * EVENT_BYTES) as u64;
+    budget.saturating_sub(log_bytes + budget / 1024 + SMALL_FILES_BYTES.min(budget / 16))
+}
+
 impl Volume {
     pub fn open(
         directory: Arc<dyn Directory>,
@@ -71,22 +77,17 @@ impl Volume {
         &self.directory
     }
 
-    /// Takes the budget that the store was last used with, unless one was named.
+    /// Takes the budget that was named last, unless this opener names one or the store outgrew it.
     pub fn inherit_budget(&mut self) {
-        self.named_budget_bytes = self.named_budget_bytes.or(self.ledger.view().budget_bytes());
+        let last = self.ledger.view().budget_bytes();
+        let last = last.filter(|&bytes| bytes >= self.used_bytes());
+        self.named_budget_bytes = self.named_budget_bytes.or(last);
     }
 
-    /// As `inherit_budget`, if that is the larger: a default must not evict what a setting keeps.
-    pub fn inherit_larger_budget(&mut self) {
-        if self.ledger.view().budget_bytes() > Some(self.budget_bytes()) {
-            self.inherit_budget();
-        }
-    }
-
-    /// Leaves this opener's budget for those that inherit it.
+    /// Leaves a named budget for the openers that name none.
     pub fn record_budget(&self) -> Result<()> {
         let bytes = self.named_budget_bytes;
-        let changed = self.ledger.view().budget_bytes() != bytes;
+        let changed = bytes.is_some() && self.ledger.view().budget_bytes() != bytes;
         if changed { self.ledger.commit(&[Event::Budget { bytes }]) } else { Ok(()) }
     }
 
@@ -110,10 +111,12 @@ impl Volume {
     /// What the records and their share of the log may take. It may ask the file system.
     pub fn limit(&self) -> Limit {
         self.measure_budget();
-        let budget = self.budget_bytes();
-        let log_bytes = (slack_events(budget) * EVENT_BYTES) as u64;
-        let reserve_bytes = log_bytes + budget / 1024 + SMALL_FILES_BYTES.min(budget / 16);
-        let bytes = budget.saturating_sub(reserve_bytes);
+        let mut bytes = usable_bytes(self.budget_bytes());
+        let last_named = self.ledger.view().budget_bytes();
+        // The default stops growth, but evicts nothing that a named budget keeps.
+        if let (None, Some(named)) = (self.named_budget_bytes, last_named) {
+            bytes = bytes.max(usable_bytes(named).min(self.used_bytes()));
+        }
         Limit { bytes, overhead_bytes: OVERHEAD_BYTES, entries: u32::MAX as usize }
     }
 

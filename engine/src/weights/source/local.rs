@@ -11,7 +11,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use rustix::fs::Advice;
-use rustix::io::ReadWriteFlags;
+use rustix::io::{Errno, ReadWriteFlags};
 
 use super::{File, Listing, MAX_INDEX_BYTES, REQUESTS, Reader, Source};
 use crate::io::{PAGE_BYTES, in_parallel};
@@ -104,6 +104,8 @@ impl Reader for Local {
         // `mincore` calls every page resident if the caller may not write to the file.
         let mut byte = [0];
         let mut into = [IoSliceMut::new(&mut byte)];
-        rustix::io::preadv2(&self.shard.file, &mut into, offset, ReadWriteFlags::NOWAIT) == Ok(1)
+        // A file system that cannot say is read through the page cache, as other loaders do.
+        rustix::io::preadv2(&self.shard.file, &mut into, offset, ReadWriteFlags::NOWAIT)
+            != Err(Errno::AGAIN)
     }
 }

@@ -278,11 +278,13 @@ def _observe_engine() -> None:
     hooks.after(MultiConnector, "update_state_after_alloc", _note_foreign_load)
 
 
-def _announce_call(core: Any, method: object, *_: Any, **__: Any) -> None:
+def _announce_call(
+    core: Any, method: object, timeout: float | None = None, *_: Any, **__: Any
+) -> None:
     # An engine makes calls of its own before it has a scheduler.
     if hasattr(core, "scheduler") and own_connector(core.scheduler.get_kv_connector()):
         name = method if isinstance(method, str) else None
-        core.model_executor.collective_rpc(note_call, args=(name,))
+        core.model_executor.collective_rpc(note_call, timeout, args=(name,))
 
 
 def _greet_after_reload(core: Any, method: object, *_: Any, **__: Any) -> None:

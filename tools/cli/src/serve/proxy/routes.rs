@@ -84,12 +84,18 @@ impl Proxy {
     }
 
     async fn change_adapters(&'static self, request: Request<Upload>, has_key: bool) -> Answer {
-        let answer = self.pass(request, has_key).await;
-        if answer.status().is_success() && !self.gate.status().has_changed_adapters {
-            say("vLLM stays awake from now on, since a sleep would undo this change of adapters");
-            self.gate.change(|status| status.has_changed_adapters = true);
-        }
-        answer
+        // vLLM goes on with the change if its client gives up, so we hear it out too.
+        let change = tokio::spawn(async move {
+            let answer = self.pass(request, has_key).await;
+            if answer.status().is_success() && !self.gate.status().has_changed_adapters {
+                say(
+                    "vLLM stays awake from now on, since a sleep would undo this change of adapters",
+                );
+                self.gate.change(|status| status.has_changed_adapters = true);
+            }
+            answer
+        });
+        change.await.unwrap_or_else(|error| std::panic::resume_unwind(error.into_panic()))
     }
 
     fn refuse(&self, refusal: Refusal) -> Answer {
