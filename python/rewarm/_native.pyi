@@ -25,7 +25,7 @@ __all__ = [
     "Transfer",
     "Watch",
     "__version__",
-    "prepare_memory",
+    "prefer_huge_pages",
     "run_command",
 ]
 __version__: str
@@ -314,5 +314,5 @@ class Load:
     def close(self) -> None:
         """Stops, and waits until nothing touches the destinations."""
 
-def prepare_memory(spans: list[tuple[int, int]]) -> None:
-    """Puts host memory that weights are about to fill on huge pages, and starts faulting it in."""
+def prefer_huge_pages(address: int, size_bytes: int) -> None:
+    """Asks for huge pages under host memory that weights are about to fill."""

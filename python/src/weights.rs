@@ -36,15 +36,10 @@ fn interruptibly<T: Send + 'static>(
     })
 }
 
-/// Puts host memory that weights are about to fill on huge pages, and starts faulting it in.
+/// Asks for huge pages under host memory that weights are about to fill.
 #[pyfunction]
-pub fn prepare_memory(spans: Vec<(usize, usize)>) -> PyResult<()> {
-    let spans: Vec<_> = spans.into_iter().map(|(address, bytes)| Span { address, bytes }).collect();
-    spans.iter().copied().for_each(rewarm::io::prefer_huge_pages);
-    std::thread::Builder::new()
-        .name("rewarm-pages".into())
-        .spawn(move || spans.into_iter().for_each(rewarm::io::fault_in))?;
-    Ok(())
+pub fn prefer_huge_pages(address: usize, size_bytes: usize) {
+    rewarm::io::prefer_huge_pages(Span { address, bytes: size_bytes });
 }
 
 /// A model's safetensors files, as they were when they were opened.

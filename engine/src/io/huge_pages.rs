@@ -9,28 +9,14 @@ use crate::Span;
 
 /// From this size on, a last huge page that is hardly used wastes little.
 const LARGE_BYTES: usize = 16 << 20;
-const STEP_BYTES: usize = 8 << 20;
 
 /// Asks for huge pages under host `memory` that is untouched. Faulting it in by small pages takes
 /// longer than filling it.
 pub fn prefer_huge_pages(memory: Span) {
-    advise_pages(memory, libc::MADV_HUGEPAGE);
-}
-
-/// Faults in host `memory` that another thread is about to fill.
-pub fn fault_in(memory: Span) {
-    // In steps, since each holds up the process's other changes to its mappings.
-    for address in (memory.address..memory.end()).step_by(STEP_BYTES) {
-        let bytes = STEP_BYTES.min(memory.end() - address);
-        advise_pages(Span { address, bytes }, libc::MADV_POPULATE_WRITE);
-    }
-}
-
-fn advise_pages(memory: Span, advice: i32) {
     // Whole pages, or the mapping would be split and could no longer grow in place.
     let start = memory.address - memory.address % rustix::param::page_size();
-    // SAFETY: our advice changes no byte, and the kernel refuses it where nothing is mapped.
-    unsafe { libc::madvise(start as *mut _, memory.end() - start, advice) };
+    // SAFETY: this advice changes no byte, and the kernel refuses it where nothing is mapped.
+    unsafe { libc::madvise(start as *mut _, memory.end() - start, libc::MADV_HUGEPAGE) };
 }
 
 /// The global allocator, with huge pages for what is large.

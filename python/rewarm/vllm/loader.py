@@ -16,7 +16,7 @@ from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.model_executor.models.utils import PPMissingLayer
 
 import rewarm
-from rewarm._native import prepare_memory
+from rewarm._native import prefer_huge_pages
 from rewarm.vllm.config.nesting import own_config
 from rewarm.vllm.config.settings import open_store
 from rewarm.vllm.identity import provenance
@@ -53,10 +53,11 @@ class RewarmLoader(DefaultModelLoader):
 
     def get_all_weights(self, model_config: ModelConfig, model: torch.nn.Module) -> _Tensors:
         self._model = model
-        # Other kinds, such as torchao's, have no plain memory of their own.
-        plain = [it.data for it in model.parameters() if type(it.data) is torch.Tensor]
-        on_host = [it for it in plain if it.layout is torch.strided and it.is_cpu]
-        prepare_memory([(it.data_ptr(), it.nbytes) for it in on_host])
+        for parameter in model.parameters():
+            # Other kinds, such as torchao's, have no plain memory of their own.
+            is_plain = type(data := parameter.data) is torch.Tensor and data.layout is torch.strided
+            if is_plain and data.is_cpu:
+                prefer_huge_pages(data.data_ptr(), data.nbytes)
         threads = torch.get_num_threads()
         try:
             # PyTorch's threads spin while they wait for each other, on the cores that we decode on.
