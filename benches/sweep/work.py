@@ -111,7 +111,7 @@ class Work:
 
 
 def touch_dram_pools() -> None:
-    """Faults in the DRAM tiers that this process has open, on huge pages, as long use would have."""
+    """Faults in this process's DRAM tiers on huge pages, as long use would have."""
     for line in Path("/proc/self/maps").read_text().splitlines():
         if "/SYSV" in line:
             start, end = (int(bound, 16) for bound in line.split()[0].split("-"))

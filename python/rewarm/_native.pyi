@@ -279,7 +279,7 @@ class Model:
         revision: str | None = None,
         prefers_consolidated: bool = False,
     ) -> Self: ...
-    def tensors(self) -> list[tuple[str, str, list[int], int]]:
+    def tensors(self) -> list[tuple[str, str, tuple[int, ...], int]]:
         """The name, dtype, shape and size in bytes of each tensor."""
 
     def digest(self) -> str:

@@ -9,7 +9,7 @@ import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Mapping
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from rewarm._native import Model, Store
 from rewarm.errors import DeviceError, InvalidArgument
@@ -45,24 +45,28 @@ def _torch_dtype(name: str) -> torch.dtype | None:
     return getattr(torch, _TORCH_DTYPES.get(name, ""), None)
 
 
+def _in_torch(
+    dtype: str, shape: tuple[int, ...], size_bytes: int
+) -> tuple[torch.dtype, tuple[int, ...]]:
+    found = _torch_dtype(dtype)
+    if found is None or (dtype == "F4" and shape[-1] % 2):
+        return cast("torch.dtype", _torch_dtype("U8")), (size_bytes,)
+    if dtype == "F4":  # Two values an element.
+        return found, (*shape[:-1], shape[-1] // 2)
+    return found, shape
+
+
 class TensorInfo(NamedTuple):
     """A tensor as its file describes it."""
 
     name: str
     dtype: str
-    shape: list[int]
+    shape: tuple[int, ...]
     size_bytes: int
 
-    def in_torch(self) -> tuple[torch.dtype, list[int]]:
+    def in_torch(self) -> tuple[torch.dtype, tuple[int, ...]]:
         """Its dtype and shape in PyTorch. Where that has no such type, a row of its bytes."""
-        dtype = _torch_dtype(self.dtype)
-        if dtype is None or (self.dtype == "F4" and self.shape[-1] % 2):
-            import torch
-
-            return torch.uint8, [self.size_bytes]
-        if self.dtype == "F4":  # Two values an element.
-            return dtype, [*self.shape[:-1], self.shape[-1] // 2]
-        return dtype, self.shape
+        return _in_torch(self.dtype, self.shape, self.size_bytes)
 
 
 class _Allocator:
@@ -136,10 +140,13 @@ class Weights:
         self._model = Model(
             store, source, revision=revision, prefers_consolidated=prefers_consolidated
         )
-        self.tensors = list(map(TensorInfo._make, self._model.tensors()))
-        """Every tensor, in the order in which they are loaded."""
         self.traffic: dict[str, int] = {}
         """The `cache_bytes`, `remote_bytes` and `source_bytes` of the last load."""
+
+    @functools.cached_property
+    def tensors(self) -> list[TensorInfo]:
+        """Every tensor, in the order in which they are loaded."""
+        return list(map(TensorInfo._make, self._model.tensors()))
 
     def stream(
         self,
@@ -161,22 +168,24 @@ class Weights:
 
     def load_into(self, tensors: Mapping[str, torch.Tensor]) -> None:
         """Fills `tensors`, which have the checkpoint's names, dtypes and shapes, on one device."""
-        chosen = {info.name: at for at, info in enumerate(self.tensors) if info.name in tensors}
+        described = self._model.tensors()
+        indexes = {name: at for at, (name, *_) in enumerate(described)}
+        chosen, devices = {}, set()
         for name, tensor in tensors.items():
-            if name not in chosen:
+            if (at := indexes.get(name)) is None:
                 raise InvalidArgument(f"the checkpoint has no tensor {name!r}")
-            found, given = self.tensors[chosen[name]].in_torch(), (tensor.dtype, [*tensor.shape])
+            found, given = _in_torch(*described[at][1:]), (tensor.dtype, tuple(tensor.shape))
             if found != given:
                 raise InvalidArgument(f"{name} is {found} in the checkpoint, and {given} here")
-        devices = {tensor.device for tensor in tensors.values()}
-        if len(devices) > 1 or not all(tensor.is_contiguous() for tensor in tensors.values()):
-            raise InvalidArgument("the tensors must be contiguous, and on one device")
-        order = sorted(chosen.values())
+            devices.add(tensor.device)
+            if len(devices) > 1 or not tensor.is_contiguous():
+                raise InvalidArgument("the tensors must be contiguous, and on one device")
+            chosen[at] = tensor
+        order = sorted(chosen)
         for device in devices:
             with self._begin(order, _resolve(device)) as load:
-                for index in order:
-                    tensor = tensors[self.tensors[index].name]
-                    load.supply(tensor, tensor.data_ptr(), tensor.nbytes)
+                for at in order:
+                    load.supply(chosen[at], chosen[at].data_ptr(), described[at][3])
                 load.wait(len(order))
                 self.traffic = load.traffic()
 

@@ -6,6 +6,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 use rewarm::Span;
 use rewarm::weights::{self, Plan, Purpose, Source};
 
@@ -89,9 +90,12 @@ impl Model {
     }
 
     /// The name, dtype, shape and size in bytes of each tensor.
-    fn tensors(&self) -> Vec<(&str, &str, &[usize], usize)> {
-        let tensors = self.inner.tensors().iter();
-        tensors.map(|it| (&*it.name, &*it.dtype, &*it.shape, it.size_bytes())).collect()
+    fn tensors<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyTuple>>> {
+        // Tuples of plain values drop out of the garbage collector's passes, and lists do not.
+        let describe = |it: &weights::Tensor| {
+            (&it.name, &it.dtype, PyTuple::new(py, &it.shape)?, it.size_bytes()).into_pyobject(py)
+        };
+        self.inner.tensors().iter().map(describe).collect()
     }
 
     /// The digest that `Checkpoint` gives, from hashes that loads have noted.
