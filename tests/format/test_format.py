@@ -3,7 +3,6 @@
 import hashlib
 import json
 import shutil
-import tarfile
 from pathlib import Path
 
 import pytest
@@ -14,8 +13,7 @@ import rewarm
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("*.tar.xz")), ids=lambda path: path.name)
 def expected(request, tmp_path, clean_environment):
     """Unpacks a fixture in `tmp_path`, and says what it holds."""
-    with tarfile.open(request.param) as archive:
-        archive.extractall(tmp_path, filter="data")
+    shutil.unpack_archive(request.param, tmp_path)
     return json.loads((tmp_path / "expected.json").read_text())
 
 

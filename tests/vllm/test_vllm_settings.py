@@ -42,6 +42,7 @@ def test_a_mistake_stops_the_start_before_the_model_loads(mistake, message):
 
 def test_vllm_logs_no_password_of_a_remote(llama, caplog, monkeypatch):
     monkeypatch.setattr(startup.logger, "handlers", [caplog.handler])
+    caplog.set_level("INFO", logger=startup.logger.name)
     remote = {"remote": "redis://me:s3cr@t%s@127.0.0.1:1/0"}
     config = transfer_config(**remote)
     startup.log_non_default_args(
