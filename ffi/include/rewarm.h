@@ -114,6 +114,7 @@ typedef struct {
     // That GPU's ordinal.
     uint32_t gpu;
     // The cudaStream_t or hipStream_t whose queued work comes first. NULL is the default stream.
+    // It must outlive the transfer.
     void *stream;
 } rewarm_batch;
 

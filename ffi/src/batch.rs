@@ -50,6 +50,7 @@ pub struct Batch {
     /// That GPU's ordinal.
     pub gpu: u32,
     /// The cudaStream_t or hipStream_t whose queued work comes first. NULL is the default stream.
+    /// It must outlive the transfer.
     pub stream: *mut c_void,
 }
 

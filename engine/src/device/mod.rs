@@ -1,7 +1,8 @@
 //! GPUs, through CUDA or HIP.
 //!
 //! Every call blocks, may come from any thread, and has a deadline. Once it has returned, even
-//! with an error, nothing touches its memory.
+//! with an error, nothing touches its memory, but for a GPU that hung and revives: the caller's
+//! stream then waits for what is left.
 #![allow(unsafe_code)]
 
 mod api;
@@ -35,7 +36,7 @@ pub use self::memory::DeviceMemory;
 pub use self::pin::Pinned;
 use self::plain::PlainLane;
 pub use self::stream::Fence;
-use self::stream::{Direction, Event, Stream};
+use self::stream::{Direction, Stream};
 use crate::codec::{Dtype, Frame};
 use crate::{Result, Span};
 
@@ -163,13 +164,12 @@ impl Gpu {
         Ok(self.kernels.get_or_init(|| kernels))
     }
 
-    /// Waits until a transfer may start, and returns the kernels if they run here.
-    fn prepare(&self, after: &Fence, first_value: Option<&[Span]>) -> Result<Option<&Kernels>> {
+    /// Checks whose memory a transfer has, and returns the kernels if they run here.
+    fn prepare(&self, first_value: Option<&[Span]>) -> Result<Option<&Kernels>> {
         if let Some(fragment) = first_value.into_iter().flatten().find(|span| span.bytes > 0) {
             self.context.check_owns(fragment.address)?;
         }
-        let kernels = self.kernels()?;
-        after.wait().map(|()| kernels.as_ref().ok())
+        Ok(self.kernels()?.as_ref().ok())
     }
 
     /// What it offers, and what is falling back. This tests the kernels, if nothing has yet.
@@ -209,10 +209,7 @@ impl Gpu {
 
     /// Marks the work queued so far on the caller's `stream`; 0 is the default stream.
     pub fn fence(&self, stream: usize) -> Result<Fence> {
-        let _entered = self.context.enter()?;
-        let event = Event::new(self.context)?;
-        event.record(stream)?;
-        Ok(Fence(event))
+        Fence::new(self.context, stream)
     }
 
     /// Registers `host` for every GPU. Pinning the very same span again shares the registration.
@@ -245,6 +242,15 @@ impl Gpu {
         self.streams.with(|stream| unsafe { stream.copy(Direction::Upload, copies) })
     }
 
+    /// As [`Gpu::upload`], into the caller's memory.
+    ///
+    /// # Safety
+    /// The sources are readable and the targets writable.
+    pub unsafe fn upload_after(&self, after: &Fence, copies: &[(Span, usize)]) -> Result<()> {
+        // SAFETY: the caller vouches for the memory.
+        after.guard(|| unsafe { self.upload(copies) })
+    }
+
     /// Copies each GPU span to a host address.
     ///
     /// # Safety
@@ -261,14 +267,14 @@ impl Gpu {
     /// Each value's padded frames are readable, and its fragments writable.
     pub unsafe fn restore(&self, after: &Fence, values: &[Restore<'_>]) -> Result<Vec<bool>> {
         let mut sound: Vec<bool> = values.iter().map(frames::plausible).collect();
-        let kernels = self.prepare(after, values.first().map(|value| value.fragments))?;
+        let kernels = self.prepare(values.first().map(|value| value.fragments))?;
         // SAFETY: the caller vouches for the memory, and the lanes wait for their work.
-        unsafe {
+        after.guard(|| unsafe {
             match kernels {
-                Some(kernels) => kernels.restore(values, &mut sound)?,
-                None => self.plain.with(|lane| lane.restore(values, &mut sound))?,
+                Some(kernels) => kernels.restore(values, &mut sound),
+                None => self.plain.with(|lane| lane.restore(values, &mut sound)),
             }
-        }
+        })?;
         Ok(sound)
     }
 
@@ -285,14 +291,14 @@ impl Gpu {
         out: &mut [u8],
     ) -> Result<Vec<Vec<Frame>>> {
         let mut packer = Packer::new(values, out.len())?;
-        let kernels = self.prepare(after, values.first().map(|value| value.fragments))?;
+        let kernels = self.prepare(values.first().map(|value| value.fragments))?;
         // SAFETY: the caller vouches for the memory, and the lanes wait for their work.
-        unsafe {
+        after.guard(|| unsafe {
             match kernels {
-                Some(kernels) => kernels.capture(dtype, values, &mut packer, out)?,
-                None => self.plain.with(|lane| lane.capture(dtype, values, &mut packer, out))?,
+                Some(kernels) => kernels.capture(dtype, values, &mut packer, out),
+                None => self.plain.with(|lane| lane.capture(dtype, values, &mut packer, out)),
             }
-        }
+        })?;
         Ok(packer.into_frames())
     }
 }

@@ -3,6 +3,8 @@
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use super::api::{self, CopyAttributes, Handle, Status};
 use super::driver::{Context, call};
 use super::library::Function;
@@ -13,6 +15,9 @@ use crate::{Error, Result, Span};
 const FENCE_DEADLINE: Duration = Duration::from_secs(10);
 /// How long our own work may take, which waits for nothing but the GPU.
 pub const HUNG_DEADLINE: Duration = Duration::from_secs(60);
+
+/// The end of the work on each stream that has hung. Drivers cannot cancel it, so it may yet run.
+static ABANDONED: Mutex<Vec<Event>> = Mutex::new(Vec::new());
 
 /// Which way a copy goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -114,9 +119,13 @@ impl Stream {
 
     /// Waits for all that was queued.
     pub fn finish(&self) -> Result<()> {
-        poll(self.context, &self.context.driver.api.query_stream, self.handle, HUNG_DEADLINE)?
-            .then_some(())
-            .ok_or_else(|| hung(self.context))
+        if poll(self.context, &self.context.driver.api.query_stream, self.handle, HUNG_DEADLINE)? {
+            return Ok(());
+        }
+        let end = Event::new(self.context)?;
+        end.record(self.handle)?;
+        ABANDONED.lock().push(end);
+        Err(hung(self.context))
     }
 }
 
@@ -164,14 +173,40 @@ impl Drop for Event {
 }
 
 /// The work that was queued on the caller's stream before a transfer.
-pub struct Fence(pub(super) Event);
+pub struct Fence {
+    event: Event,
+    stream: Handle,
+}
 
 impl Fence {
+    pub(super) fn new(context: Context, stream: Handle) -> Result<Self> {
+        let _entered = context.enter()?;
+        let event = Event::new(context)?;
+        event.record(stream)?;
+        Ok(Self { event, stream })
+    }
+
+    /// Runs a transfer. If that fails, the caller's stream waits for all work that was abandoned, so
+    /// a GPU that revives cannot overwrite what the caller puts in the same memory next.
+    pub(super) fn guard<T>(&self, transfer: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.wait()?;
+        transfer().or_else(|error| self.hold_back().and(Err(error)))
+    }
+
+    fn hold_back(&self) -> Result<()> {
+        let (context, abandoned) = (self.event.context, ABANDONED.lock());
+        abandoned.iter().filter(|end| end.context.ordinal == context.ordinal).try_for_each(|end| {
+            let _entered = context.enter()?;
+            // SAFETY: the event is ours, and the caller's stream outlives its transfer.
+            unsafe { call!(context.driver, wait_event(self.stream, end.handle, 0)) }
+        })
+    }
+
     /// Waits on the host: work queued behind the caller's stream could not be taken back at a
     /// deadline, and would touch the caller's memory later.
-    pub(crate) fn wait(&self) -> Result<()> {
-        let _entered = self.0.context.enter()?;
-        self.0.reached_within(FENCE_DEADLINE)?.then_some(()).ok_or_else(|| {
+    fn wait(&self) -> Result<()> {
+        let _entered = self.event.context.enter()?;
+        self.event.reached_within(FENCE_DEADLINE)?.then_some(()).ok_or_else(|| {
             Error::Device(format!(
                 "the work queued on the caller's stream did not end within {FENCE_DEADLINE:?}"
             ))

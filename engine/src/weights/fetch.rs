@@ -79,9 +79,8 @@ impl<'a> Fetch<'a> {
             let staged = |want: &Want| Some((Span::of(self.staged(want)), want.to?.address));
             let copies: Vec<_> = wants.iter().filter_map(staged).collect();
             let gpu = Gpu::open(ordinal)?;
-            gpu.fence(stream)?.wait()?;
             // SAFETY: the sources are our buffer, and the caller vouches for the targets.
-            return unsafe { gpu.upload(&copies) }.map(|()| traffic);
+            return unsafe { gpu.upload_after(&gpu.fence(stream)?, &copies) }.map(|()| traffic);
         }
         for (from, to) in wants.iter().filter_map(|want| Some((self.staged(want), want.to?))) {
             // SAFETY: the caller vouches for the destinations.

@@ -93,6 +93,32 @@ fn a_stuck_stream_fails_the_transfer_and_nothing_is_written_later() {
 
 #[test]
 #[ignore = "needs the test driver"]
+fn a_stuck_stream_of_ours_cannot_overwrite_what_the_caller_writes_next() {
+    let gpu = gpu();
+    let stored = Stored::encode(Dtype::Bytes, &[vec![7; 100]]);
+    let paged = [Paged::new(&gpu, 100, (100, 1))];
+    let stream = rig::CallerStream::new(&gpu, &[1; 100]);
+    let write = || stream.write_after(Duration::ZERO, paged[0].fragments[0]);
+    let read = || {
+        rig::capture_after(&gpu, stream.handle, Dtype::Bytes, &paged).unwrap();
+        paged[0].read()
+    };
+    write();
+    let written = read();
+    set("hang_all_but", stream.handle as i64);
+    let message = rig::restore_after(&gpu, stream.handle, &stored, &paged).unwrap_err().to_string();
+    assert!(message.contains("no progress"), "{message}");
+    write();
+    std::thread::sleep(Duration::from_millis(200));
+    set("hang_all_but", 0);
+    while get("queued") > 0 {
+        std::thread::yield_now();
+    }
+    assert_eq!(read(), written);
+}
+
+#[test]
+#[ignore = "needs the test driver"]
 fn direct_reads_are_used_only_where_the_probe_finds_them_real() {
     let gpu = gpu();
     let probe = |fault: &str| {

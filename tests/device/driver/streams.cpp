@@ -32,6 +32,13 @@ struct Scheduler {
                 continue;
             }
             Stream* stream = busy[random() % busy.size()];
+            // A hung GPU runs only the stream that the test names.
+            if (long spared = setting("hang_all_but"); spared && spared != (long)stream) {
+                guard.unlock();
+                std::this_thread::sleep_for(std::chrono::milliseconds(1));
+                guard.lock();
+                continue;
+            }
             Step& step = stream->steps.front();
             guard.unlock();
             if (random() % 8 == 0)
