@@ -118,7 +118,7 @@ class Contest:
         command += ["--disk", "32GiB", "--remote", REMOTE_URL, "--compile-cache", "shared"]
         command += ["--idle-timeout", "5m", "--start-asleep"]
         command += ["--queue-timeout", "1h", "--grace-period", "10m"]
-        with Server(command, self.home("ours")) as server:
+        with Server(command, self.home("ours") | {"REWARM_COMPILE_CACHE_SECRET": "a"}) as server:
             try:
                 server.wait_until_ready()
                 result = timed(server, time.monotonic(), self.pool.submit(ask, server, chat))

@@ -30,10 +30,13 @@ spec:
           args: ["$(MODEL)"]
           envFrom:
             - configMapRef: {name: rewarm}
-            # VLLM_API_KEY, HF_TOKEN, REWARM_REMOTE and its credentials. Without it the pod
-            # waits, rather than serve with no key.
+            # HF_TOKEN, REWARM_REMOTE and its credentials.
             - secretRef: {name: rewarm}
           env:
+            # Without it the pod waits, rather than serve with no key.
+            - name: VLLM_API_KEY
+              valueFrom:
+                secretKeyRef: {name: rewarm, key: VLLM_API_KEY}
             # It is the pod that goes away. The proxy is there to drain, probe and count.
             - {name: REWARM_IDLE_TIMEOUT, value: never}
             - {name: REWARM_GRACE_PERIOD, value: 120s}

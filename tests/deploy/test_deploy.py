@@ -129,7 +129,9 @@ def test_the_patch_keeps_what_is_the_users(built):
     [ours] = built["base"]["Deployment", "rewarm"]["spec"]["template"]["spec"]["containers"]
     [theirs] = built["existing"]["Deployment", "mine"]["spec"]["template"]["spec"]["containers"]
     assert theirs["args"] == ["my/model", "--dtype=half"] and theirs["command"] == ours["command"]
-    assert all(it in theirs["env"] for it in [*ours["env"], {"name": "MINE", "value": "kept"}])
+    key, *settings = ours["env"]
+    assert key["valueFrom"]["secretKeyRef"] == {"name": "rewarm", "key": "VLLM_API_KEY"}
+    assert all(it in theirs["env"] for it in [*settings, {"name": "MINE", "value": "kept"}])
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
         assert theirs[probe] == ours[probe] | {"httpGet": ours[probe]["httpGet"] | {"port": 8000}}
 
@@ -145,7 +147,7 @@ def test_the_jobs_commands_run(built, tmp_path, clean_environment):
     ]
     for job in (pull["initContainers"][0], gc["containers"][0]):
         env = {"REWARM_REMOTE": f"file://{tmp_path}/remote", "REWARM_DISK": "64MiB"}
-        env["REWARM_DIR"] = str(tmp_path / job["name"])
+        env["XDG_CACHE_HOME"] = str(tmp_path / job["name"])
         words = [word.replace("$(MODEL)", str(model)) for word in job["command"]]
         subprocess.run([sys.executable, "-m", *words], env=os.environ | env, check=True)
 

@@ -103,7 +103,8 @@ def test_only_the_explicit_flag_shares_a_cache_between_hosts(run, tmp_path):
     assert on_a_new_host("--compile-cache=shared", name="a", secret="ours") == []
     assert on_a_new_host("--compile-cache=shared", name="b", secret="ours\n") == ["a"]
     assert on_a_new_host("--compile-cache=shared", secret="ours") == ["a", "b"]
-    assert on_a_new_host("--compile-cache=shared") == on_a_new_host(secret="ours") == []
+    assert on_a_new_host("--compile-cache=shared", secret="theirs") == []
+    assert on_a_new_host(secret="ours") == []
 
 
 def test_a_cache_that_makes_vllm_fail_is_replaced(run, serve):

@@ -232,6 +232,7 @@ def test_it_listens_on_a_socket_file_that_a_killed_server_left(serve, tmp_path, 
         (["--ssl-certfile", "absent.pem"], "5m", "absent.pem"),
         (["--allowed-origins", "*"], "5m", "JSON list"),
         (["--compile-cache", "shared"], None, "--remote"),
+        (["--compile-cache", "shared", "--remote", "file:///absent"], None, "CACHE_SECRET"),
     ],
 )
 def test_a_mistake_is_named_before_anything_starts(serve, flags, idle, message):

@@ -28,6 +28,13 @@ pub fn run(options: &Options, for_vllm: Vec<OsString>) -> Outcome {
     if options.compile_cache == compiled::Scope::Shared && settings.remote.is_none() {
         bail!("--compile-cache shared needs a --remote to share through");
     }
+    let secret = std::env::var(compiled::SECRET).unwrap_or_default();
+    if options.compile_cache == compiled::Scope::Shared && secret.trim().is_empty() {
+        bail!(
+            "--compile-cache shared runs code from the remote: set {} alike on every host",
+            compiled::SECRET
+        );
+    }
     let arguments = Arguments::read(for_vllm)?;
     // With `--start-asleep`, only the first request would find this out.
     launch::find_vllm()?;

@@ -20,7 +20,7 @@ use shelf::Shelf;
 use super::Options;
 use super::arguments::Arguments;
 
-const SECRET: &str = "REWARM_COMPILE_CACHE_SECRET";
+pub const SECRET: &str = "REWARM_COMPILE_CACHE_SECRET";
 /// Each compiler's variable, and its place in the folder.
 const PLACES: [(&str, &str); 4] = [
     ("VLLM_CACHE_ROOT", "vllm"),
@@ -35,7 +35,7 @@ pub enum Scope {
     Off,
     /// In the store, on this host
     Local,
-    /// On the remote too, whose writers can then run code here
+    /// On the remote too, signed with REWARM_COMPILE_CACHE_SECRET
     Shared,
 }
 
@@ -155,7 +155,7 @@ impl Workspace {
 
         let _lock = lock_and_tidy(&home).with_context(|| format!("in {}", home.display()))?;
         let mut secret = Vec::from(std::env::var(SECRET).unwrap_or_default().trim());
-        if secret.is_empty() && !is_shared {
+        if secret.is_empty() {
             secret = local_secret(&home)?;
         }
         let mut shelf = Shelf::open(store, &key, &secret, is_shared, &wish.model)?;
