@@ -99,6 +99,7 @@ def test_names_stay_text(fleet):
         (workload("w", 1, 1, 1, more="link = 0.3"), "line 9: 0.3 has no unit"),
         (workload("w", 1, 1, 1, more='pcie = "1%"'), "line 9: unknown field `pcie`"),
         (workload("w", 1, 1, 1), 'line 4: "w" has no link share'),
+        (workload(" ", 1, 1, 1, 1), "line 4: a workload needs a name"),
         (workload("w", 1, 1, 1, 1) * 2, "line 11: another workload has this one's name"),
     ],
 )

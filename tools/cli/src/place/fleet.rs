@@ -181,6 +181,7 @@ impl Fleet {
             let (fail, entry) = (|cause| document.error(entry.span().start, cause), entry.as_ref());
             let gpus = entry.gpus(document).map_err(|error| format!("{error:#}"));
             let gpus = gpus.as_ref().map_err(|cause| fail(cause))?;
+            ensure!(!entry.name.trim().is_empty(), fail("a node needs a name"));
             ensure!(names.insert(&entry.name), fail("another node has this one's name"));
             let first = fleet.gpus.len();
             ensure!(first + gpus.len() <= MAX_COUNT, fail("a fleet has at most 10,000 GPUs"));
@@ -194,6 +195,7 @@ impl Fleet {
         for entry in &file.workload {
             let (fail, entry) = (|cause| document.error(entry.span().start, cause), entry.as_ref());
             let shares = entry.shares(document).map_err(|error| format!("{error:#}"));
+            ensure!(!entry.name.trim().is_empty(), fail("a workload needs a name"));
             ensure!(names.insert(&entry.name), fail("another workload has this one's name"));
             ensure!(names.len() <= MAX_COUNT, fail("a fleet has at most 10,000 workloads"));
             let held = entry.model.as_ref().and_then(|it| holders.get(&it.to_ascii_lowercase()));
