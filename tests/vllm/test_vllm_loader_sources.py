@@ -1,5 +1,6 @@
 """Which tensors vLLM's `rewarm` loader reads, and from where. These start no engine."""
 
+import gc
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from huggingface_hub import ResolvedRevision
 from safetensors.torch import save_file
 from vllm.config import LoadConfig
 
+import rewarm
 from rewarm.vllm.loader import RewarmLoader
 
 sys.path.append(str(Path(__file__).parents[1] / "weights"))
@@ -44,6 +46,33 @@ def test_the_source_replaces_only_the_folder_that_stands_for_it(tmp_path, store_
     named = {"source": str(source), "source_of": str(tmp_path / "config")}
     assert load(tmp_path / "config", store_dir, **named)["used"] == 1
     assert load(drafter, store_dir, **named)["used"] == 2
+
+
+def test_offline_a_cached_model_loads_by_the_folder_that_vllm_names(
+    tmp_path, store_dir, monkeypatch
+):
+    with serving(save(tmp_path / "model", 1), monkeypatch, tmp_path) as hub:
+        load("org/model", store_dir)
+    (snapshot := tmp_path / "hf/hub/models--org--model/snapshots" / hub.main).mkdir(parents=True)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert load(snapshot, store_dir)["used"] == 1
+
+
+def test_a_reload_lets_go_of_the_weights_before_it(tmp_path, store_dir):
+    model, files = torch.nn.Module(), [save(tmp_path / name, 1) for name in ("old", "new")]
+    for folder in files:
+        load(folder, store_dir, model=model)
+    gc.collect()
+    opened = {path.resolve().parent for path in Path("/proc/self/fd").iterdir()}
+    assert [folder in opened for folder in files] == [False, True]
+
+
+def test_a_model_that_picks_its_own_files_is_refused_in_a_bucket(tmp_path, store_dir):
+    model = torch.nn.Module()
+    model.allow_patterns_overrides = ["other.pt"]
+    with pytest.raises(rewarm.InvalidArgument, match="picks its own files: copy"):
+        load("config", store_dir, model=model, source=str(tmp_path), source_of="config")
 
 
 def test_a_source_that_vllm_cannot_read_loads_without_the_store(tmp_path, log):

@@ -3,11 +3,14 @@
 import dataclasses
 import functools
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable, Generator
+from pathlib import Path
 from typing import Any, cast
 
+import huggingface_hub.constants
 import torch
 from vllm.config import LoadConfig, ModelConfig, get_current_vllm_config_or_none
 from vllm.model_executor.model_loader import register_model_loader
@@ -27,9 +30,21 @@ _Tensors = Generator[tuple[str, torch.Tensor], None, None]
 # A stream's read-ahead, with room to spare.
 _AHEAD_BYTES = 1 << 30
 _FEW_CORES = 3
+_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})/?$")
 
-# The models that this process serves. They stay open so that nothing evicts them.
-_in_use: dict[str, Weights] = {}
+# The weights of each part of each model. They stay open so that nothing evicts them.
+_in_use: dict[tuple[int, str], Weights] = {}
+
+
+def _origin(source: DefaultModelLoader.Source) -> tuple[str, str | None]:
+    """Where the weights are, and their revision."""
+    path = source.model_or_path
+    # Offline, vLLM names Hugging Face's cache, which has only the small files of a model of ours.
+    found = _SNAPSHOT.search(path) if huggingface_hub.constants.HF_HUB_OFFLINE else None
+    if found and not any(Path(path).glob("*.safetensors")):
+        return found[1].replace("--", "/"), found[2]
+    # The commit that vLLM took the configuration from, and not the branch, which may move.
+    return path, getattr(source.revision, "resolved", None) or source.revision
 
 
 class RewarmLoader(DefaultModelLoader):
@@ -71,12 +86,13 @@ class RewarmLoader(DefaultModelLoader):
     def _get_weights_iterator(self, source: DefaultModelLoader.Source) -> _Tensors:
         config = get_current_vllm_config_or_none()
         location = self._location if source.model_or_path == self._stand_in else None
-        name = location or source.model_or_path
-        # The commit that vLLM took the configuration from, and not the branch, which may move.
-        revision = getattr(source.revision, "resolved", None) or source.revision
+        name, revision = _origin(source) if location is None else (location, None)
         open_weights = functools.partial(Weights, revision=revision, prefers_consolidated=True)
+        obstacle = self._obstacle(source, is_in_bucket=location is not None)
+        if obstacle is not None and location is not None:
+            raise rewarm.InvalidArgument(f"{obstacle}: copy {location} to a folder, and serve that")
         try:
-            if (obstacle := self._obstacle(source)) is not None:
+            if obstacle is not None:
                 raise rewarm.InvalidArgument(obstacle)
             transfer = None if config is None else own_config(config.kv_transfer_config)
             weights = open_weights(open_store(transfer, **self._settings | {"hbm": 0}), name)
@@ -89,13 +105,13 @@ class RewarmLoader(DefaultModelLoader):
             weights = open_weights(
                 rewarm.Store(self._scratch.name, hbm=0, dram="64MiB", disk=0), name
             )
-        _in_use[name] = weights
+        _in_use[id(self._model), source.prefix] = weights
         self.counter_before_loading_weights = (
             self.counter_before_loading_weights or time.perf_counter()
         )
         return self._stream(weights, source)
 
-    def _obstacle(self, source: DefaultModelLoader.Source) -> str | None:
+    def _obstacle(self, source: DefaultModelLoader.Source, is_in_bucket: bool) -> str | None:
         """Why only vLLM knows which files to read, or how."""
         from vllm import envs
 
@@ -103,6 +119,8 @@ class RewarmLoader(DefaultModelLoader):
             return "the model picks its own files"
         if self.load_config.safetensors_load_strategy == "torchao":
             return "torchao's tensors have to be rebuilt"
+        if is_in_bucket:
+            return None
         if self._encoder_only_lm_prefixes is not None:
             return "--mm-encoder-only picks the files"
         return "the model comes from ModelScope" if envs.VLLM_USE_MODELSCOPE else None
