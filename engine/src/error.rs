@@ -51,6 +51,26 @@ pub enum Error {
     Forked,
 }
 
+impl Clone for Error {
+    fn clone(&self) -> Self {
+        match *self {
+            Self::Invalid(ref why) => Self::Invalid(why.clone()),
+            Self::NewerFormat { ref dir, found, supported } => {
+                Self::NewerFormat { dir: dir.clone(), found, supported }
+            }
+            Self::Io { action, ref path, ref cause } => {
+                let retold = || io::Error::new(cause.kind(), cause.to_string());
+                let cause = cause.raw_os_error().map_or_else(retold, io::Error::from_raw_os_error);
+                Self::Io { action, path: path.clone(), cause }
+            }
+            Self::Device(ref why) => Self::Device(why.clone()),
+            Self::Timeout(patience) => Self::Timeout(patience),
+            Self::Closed => Self::Closed,
+            Self::Forked => Self::Forked,
+        }
+    }
+}
+
 impl Error {
     /// Names the action and the path of a failed system call, for `map_err`.
     pub(crate) fn io(action: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {

@@ -30,7 +30,6 @@ pub enum Status {
     RewarmInternalError = 7,
 }
 
-#[derive(Clone)]
 pub struct Failure {
     status: Status,
     message: String,

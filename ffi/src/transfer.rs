@@ -1,17 +1,15 @@
 //! Calls under way.
 
 use std::ffi::c_int;
-use std::sync::OnceLock;
 use std::time::Duration;
 
 use crate::handle::Handle;
 use crate::pointer::{output, outputs};
-use crate::status::{Result, Status, guard, invalid};
+use crate::status::{Status, guard, invalid};
 
 /// A put, get, lookup or prefetch under way. Once it has ended, nothing touches your memory.
 pub struct Transfer {
     running: rewarm::Transfer,
-    outcome: OnceLock<Result<Vec<bool>>>,
 }
 
 impl Handle for Transfer {
@@ -21,7 +19,7 @@ impl Handle for Transfer {
 
 impl From<rewarm::Transfer> for Transfer {
     fn from(running: rewarm::Transfer) -> Self {
-        Self { running, outcome: OnceLock::new() }
+        Self { running }
     }
 }
 
@@ -77,16 +75,16 @@ pub unsafe extern "C" fn rewarm_transfer_wait(
 ) -> Status {
     guard(|| {
         // SAFETY: the contract.
-        let Transfer { running, outcome } = unsafe { Transfer::at(transfer) }?;
+        let Transfer { running } = unsafe { Transfer::at(transfer) }?;
         // The wait comes before any refusal, since the caller will reuse its memory next.
-        let outcome = outcome.get_or_init(|| Ok(running.take_outcome()?));
+        let outcome = running.outcome();
         let keys = outcome.as_ref().map_or(count, Vec::len);
         if count != 0 && count != keys {
             return Err(invalid(format!("count is {count}, and the transfer has {keys} keys")));
         }
         // SAFETY: the contract.
         let results = unsafe { outputs(results, count, false, "results") }?;
-        results.copy_from_slice(&outcome.as_ref().map_err(Clone::clone)?[..count]);
+        results.copy_from_slice(&outcome?[..count]);
         Ok(())
     })
 }

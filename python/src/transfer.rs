@@ -17,13 +17,12 @@ const SIGNAL_CHECK: Duration = Duration::from_millis(100);
 pub struct Transfer {
     /// Dropped first, so the memory is let go only when nothing touches it.
     running: rewarm::Transfer,
-    outcome: std::sync::OnceLock<PyResult<Vec<bool>>>,
     _holds: Vec<Hold>,
 }
 
 impl Transfer {
     pub fn new(running: rewarm::Transfer, holds: Vec<Hold>) -> Self {
-        Self { running, outcome: Default::default(), _holds: holds }
+        Self { running, _holds: holds }
     }
 }
 
@@ -55,9 +54,6 @@ impl Transfer {
         while !self.done() && !py.detach(|| self.running.wait_for(SIGNAL_CHECK)) {
             py.check_signals()?;
         }
-        match self.outcome.get_or_init(|| self.running.take_outcome().map_err(raise)) {
-            Ok(results) => Ok(results.clone()),
-            Err(error) => Err(error.clone_ref(py)),
-        }
+        self.running.outcome().map_err(raise)
     }
 }

@@ -104,6 +104,15 @@ class Child:
     def kept_are_untouched(self):
         return all(buffer == bytes(len(buffer)) for buffer in self.kept)
 
+    def load(self, source):
+        """The bytes of a checkpoint's one tensor, and its digest."""
+        model = rewarm._native.Model(self.store, source)
+        out = (ctypes.c_uint8 * model.tensors()[0][3])()
+        with contextlib.closing(model.begin([0], gpu=None, hashes=True)) as load:
+            load.supply(out, ctypes.addressof(out), len(out))
+            load.wait(1)
+        return list(out), model.digest()
+
     def stats(self):
         return self.store.stats()
 

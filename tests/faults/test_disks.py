@@ -7,7 +7,9 @@ import signal
 import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.numpy
 from chains import MIB, allocated
 from sandbox import need
 from waiting import until
@@ -192,7 +194,9 @@ def test_a_directory_emptied_under_a_running_store_is_a_store_again(tmp_path, st
     assert opener.read([*OLD, *NEW]) == 1
 
 
-def test_dram_serves_while_every_call_to_the_file_system_hangs(mounts, place, start, stack):
+def test_dram_serves_and_weights_load_while_every_call_to_the_file_system_hangs(
+    mounts, place, start, stack
+):
     need("bindfs", "--version")
     real, served = place / "real", place / "served"
     real.mkdir(), served.mkdir()
@@ -205,6 +209,8 @@ def test_dram_serves_while_every_call_to_the_file_system_hangs(mounts, place, st
     opener, newcomer = start(*mounts.launcher), start(*mounts.launcher)
     opener.open(served, dram=64 * MIB, disk=96 * MIB)
     opener.save(OLD)
+    checkpoint = place / "model.safetensors"
+    checkpoint.write_bytes(safetensors.numpy.save({"w": np.arange(200, dtype=np.uint8)}))
     server.send_signal(signal.SIGSTOP)
     try:
         os.waitid(os.P_PID, server.pid, os.WSTOPPED)
@@ -212,8 +218,10 @@ def test_dram_serves_while_every_call_to_the_file_system_hangs(mounts, place, st
         opener.put(NEW)
         assert opener.read(NEW) == 1
         assert opener.stats()["dram"]["hits"] > 0
+        loaded = opener.load(checkpoint)
     finally:
         server.send_signal(signal.SIGCONT)
+    assert loaded == [list(range(200)), opener.load(checkpoint)[1]]
     opener.save([])
     newcomer.open(served, dram=0, disk=96 * MIB)
     assert newcomer.read(NEW) == 1

@@ -1,7 +1,9 @@
 """One suite for every kind of remote."""
 
+import os
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from command import report
@@ -38,7 +40,9 @@ def requests(store):
 
 
 def command(remote, tmp_path, *arguments, status=0):
-    return report(*arguments, "--dir", tmp_path / "no store", "--remote", remote.url, status=status)
+    """As a job that has no store of its own runs it."""
+    with mock.patch.dict(os.environ, XDG_CACHE_HOME=str(tmp_path / "no store")):
+        return report(*arguments, "--remote", remote.url, status=status)
 
 
 def test_a_new_node_restores_in_few_requests_and_keeps_what_it_got(node, remote):

@@ -255,9 +255,60 @@ def test_purge_removes_what_a_killed_upload_left_on_a_mount(node, tmp_path):
     mount = Mount(tmp_path / "mount")
     share(node, mount.url, *chain("shared", 1))
     mount.write(packs(mount)[0] + "#1", b"half a pack")
-    flags = ["--dir", tmp_path / "none", "--remote", mount.url]
-    run("purge", "--all", *flags)
+    run("purge", "--all", "--dir", node(mount.url)[0].dirs[0], "--remote", mount.url)
     assert mount.names() == []
+
+
+def test_a_slip_in_a_command_deletes_nothing(node, tmp_path):
+    mount = Mount(tmp_path / "mount")
+    share(node, mount.url, *chain("shared", 1))
+    flags = ["--remote", mount.url, "--dir"]
+    assert "no store in" in run("purge", "--all", *flags, tmp_path / "typo", status=2)
+    flags += node(mount.url)[0].dirs
+    assert "give a unit" in run("gc", "--remote-size", 500, *flags, status=2)
+    assert len(packs(mount)) == 1
+
+
+def test_a_purge_erases_what_it_reaches_and_names_the_rest(node, s3, proxy, tmp_path):
+    url, own = Bucket(s3).url, chain("own", 3)
+    store, kv = node(url, dram=0)
+    for more, cause in [(["--dir", tmp_path / "lost"], "lost"), (["--remote", url], "throttling")]:
+        proxy.answer = None
+        kv.put(*own)
+        store.flush()
+        proxy.refuse("503 Service Unavailable", "SlowDown")
+        assert cause in run("purge", "model", "--dir", *store.dirs, *more, status=2)
+        assert "disk" not in kv.locate(own[0])
+        store.namespace("model")
+
+
+def test_a_chain_that_is_put_again_after_a_purge_is_sent_again(node, tmp_path):
+    mount, own = Mount(tmp_path / "mount"), chain("own", 3)
+    store, kv = node(mount.url)
+    kv.put(*own)
+    store.flush()
+    run("purge", "--all", "--dir", *store.dirs, "--remote", mount.url)
+    until(lambda: kv.locate(own[0]) == [None] * 3)
+    kv.put(*own)
+    store.flush()
+    assert len(packs(mount)) == 1
+
+
+@pytest.mark.parametrize(
+    "answer", [("404 Not Found", "NoSuchKey"), ("403 Forbidden", "AccessDenied")]
+)
+def test_a_refused_upload_is_reported_and_sent_later(answer, node, s3, proxy):
+    remote, later = Bucket(s3), chain("later", 3)
+    store, kv = node(remote.url)
+    kv.put(*chain("first", 1))
+    store.flush()
+    proxy.refuse(*answer)
+    kv.put(*later)
+    with pytest.raises(rewarm.StorageError):
+        store.flush()
+    proxy.answer = None
+    store.flush()
+    assert hits(node(remote.url)[1], *later) == 3
 
 
 def test_routes_spare_a_long_chat_most_round_trips(node, s3, proxy):

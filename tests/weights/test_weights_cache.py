@@ -269,3 +269,18 @@ def test_a_model_on_the_real_hub(store, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "empty"))
     assert_same(store.load_weights(name), wanted)
     assert store.stats()["disk"]["writes"] > 0
+
+
+def test_a_pulled_commit_loads_with_the_hub_down(store, store_dir, hub, tensors):
+    report("pull", f"{MODEL}/", "--revision", hub.main, "--dir", store_dir, "--disk", "512MiB")
+    hub.stop()
+    assert_same(store.load_weights(MODEL, revision=hub.main), tensors)
+
+
+def test_a_wrong_header_is_not_remembered(store, hub, tensors):
+    file = hub.commits[hub.main]["model-0.safetensors"]
+    sound, file[0] = file[0], file[0].replace(b"layers.0.up", b"layers.0.uq", 1)
+    with pytest.raises(rewarm.StorageError, match="SHA-256"):
+        store.load_weights(MODEL)
+    file[0] = sound
+    assert_same(store.load_weights(MODEL), tensors)

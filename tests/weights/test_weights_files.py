@@ -224,3 +224,21 @@ def test_bench_load_checks_and_reports_every_side(folder, tensors, tmp_path):
 def test_the_sides_of_gpu_check_agree_on_the_cpu(tmp_path):
     names = [figure["name"] for figure in load_weights(tmp_path, 1, 1, torch.device("cpu"))]
     assert {"weights from DRAM", "weights from disk / safetensors"} <= set(names)
+
+
+def test_a_name_in_two_files_is_refused_unless_they_agree(store, tmp_path):
+    save_file({"a": torch.ones(9), "b": torch.ones(3)}, tmp_path / "model.safetensors")
+    save_file({"a": torch.ones(9)}, tmp_path / "model_old.safetensors")
+    assert_same(store.load_weights(tmp_path), {"a": torch.ones(9), "b": torch.ones(3)})
+    save_file({"a": torch.zeros(9)}, tmp_path / "model_old.safetensors")
+    with pytest.raises(rewarm.InvalidArgument, match=r"model\.safe.*model_old.* named a"):
+        store.load_weights(tmp_path)
+
+
+def test_a_pin_is_found_however_its_source_is_typed(store_dir, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    folder = save_sharded(tmp_path / "model", shards=1, layers=1)
+    report("pull", "~/model/", "--pin", "--dir", store_dir)
+    shutil.rmtree(folder)
+    unpins = [report("pull", folder, "--unpin", "--dir", store_dir) for _ in range(2)]
+    assert [unpin["was_pinned"] for unpin in unpins] == [True, False]

@@ -5,10 +5,13 @@ import os
 import subprocess
 import sys
 import uuid
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from checkpoints import MIB, assert_same, expected, report, run, save_sharded, size_bytes
 from servers import BUCKET, Proxy
+from waiting import until
 
 import rewarm
 
@@ -245,3 +248,28 @@ def test_serve_reads_ahead_and_hands_vllm_the_config(s3, prefix, folder, store_d
     assert sorted(os.listdir(model)) == ["config.json", "model.safetensors.index.json"]
     assert (given["--load-format"], given["--served-model-name"]) == ("rewarm", url)
     assert json.loads(given["--model-loader-extra-config"]) == {"source": url, "source_of": model}
+
+
+def test_serve_copies_pooling_modules_and_keeps_one_version(s3, prefix, store_dir, tmp_path):
+    modules = [{"path": path} for path in ("", "1_Pooling", "2_Dense", "../outside")]
+    files = {"modules.json": json.dumps(modules), "1_Pooling/config.json": "{}"}
+    files |= {"2_Dense/model.safetensors": "dense"}
+    for config in ("{}", "{ }"):
+        files["config.json"] = config
+        for name, text in (files | {"logs/run.txt": "log", "model.safetensors": "w"}).items():
+            s3.client().put_object(Bucket=BUCKET, Key=f"{prefix}/{name}", Body=text.encode())
+        model = Path(serve(tmp_path, store_dir, f"s3://{BUCKET}/{prefix}")[1])
+        copies = [path for path in model.rglob("*") if path.is_file()]
+        assert {str(path.relative_to(model)): path.read_text() for path in copies} == files
+        assert list(store_dir.glob("*.rewarm-config")) == [model]
+
+
+def test_a_load_rides_out_throttling(s3, store, prefix, folder, tensors, monkeypatch):
+    url = upload(s3, folder, prefix)
+    with Proxy(s3.host, s3.port) as proxy, ThreadPoolExecutor() as pool:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", s3.environment(proxy.port)["AWS_ENDPOINT_URL"])
+        proxy.refuse("503 Service Unavailable", "SlowDown")
+        loading = pool.submit(store.load_weights, url)
+        until(lambda: loading.done() or len(proxy.requests) > 12)
+        proxy.answer = None
+        assert_same(loading.result(), tensors)

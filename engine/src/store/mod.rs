@@ -34,7 +34,7 @@ pub use transfer::Transfer;
 pub use watch::Watch;
 
 use crate::codec::Dtype;
-use crate::io::{Directory, Threads};
+use crate::io::{Deadlines, Directory, Errand, Threads, patient};
 use crate::record::identity::NamespaceId;
 use crate::sync::RwLock;
 use crate::sync::channel::{self, Sender};
@@ -119,7 +119,13 @@ impl Store {
 
     /// Takes note of the models that are open or pinned now, which `max_age` spares.
     pub(crate) fn heed_holds(&self) -> Result<()> {
-        self.engine().map(|engine| engine.heed_holds())
+        let engine = self.engine()?;
+        if engine.max_age.is_some() {
+            let patience = engine.read_patience;
+            // On a hung disk the model is not spared, and loads from its source.
+            let _ = Errand::start(move || engine.heed_holds()).wait(patience);
+        }
+        Ok(())
     }
 
     /// As [`Namespace::warm`] for all the namespaces that `is_wanted`, but it waits for the copies.
@@ -137,9 +143,11 @@ impl Store {
         Ok(self.engine()?.directories.iter().map(|directory| directory.path().into()).collect())
     }
 
-    /// Those directories, open.
+    /// Those directories, for small files. Each call to one has a deadline.
     pub(crate) fn directories(&self) -> Result<Vec<Arc<dyn Directory>>> {
-        Ok(self.engine()?.directories.clone())
+        let engine = self.engine()?;
+        let deadlines = Deadlines { usual: engine.read_patience, durable: engine.write_patience };
+        Ok(engine.directories.iter().map(|it| patient(it.clone(), deadlines)).collect())
     }
 
     /// Waits until all that was put is durable on disk, and on the remote if there is one that may

@@ -232,6 +232,18 @@ impl Namespace {
         Ok(engine.on_drives(&call::ids(self.id, keys)?))
     }
 
+    /// Has the next flush write to a drive those of `keys` that only DRAM holds.
+    pub(crate) fn write_down(&self, keys: &[impl AsRef<[u8]>]) -> Result<()> {
+        let engine = self.store.engine()?;
+        let mut ids = engine.unwritten(&call::ids(self.id, keys)?);
+        let mut tiers = engine.locate(&ids).into_iter();
+        ids.retain(|_| tiers.next() == Some(Some(TierKind::Dram)));
+        if !ids.is_empty() && !engine.drives.is_empty() {
+            engine.defer(ids);
+        }
+        Ok(())
+    }
+
     /// The room that these keys take in DRAM.
     pub(crate) fn dram_bytes(&self, keys: &[impl AsRef<[u8]>]) -> Result<u64> {
         let (engine, ids) = (self.store.engine()?, call::ids(self.id, keys)?);
@@ -244,7 +256,7 @@ impl Namespace {
     /// Erases every block from this host's tiers, and leaves the remote's.
     pub(crate) fn erase_here(&self) -> Result<()> {
         let engine = self.store.engine()?;
-        engine.outbox.report_later(engine.flush());
+        engine.write_out()?;
         engine.tiers().iter().try_for_each(|tier| {
             let erased = tier.erase_where(&|entry| entry.id.tag() == self.id.tag());
             erased.map_err(Error::io("erase from", &engine.home))

@@ -68,6 +68,7 @@ pub unsafe fn start(
         }
         None => None,
     };
+    engine.outbox.losses.note_put();
     let (keys, born_ms) = (chain.ids().len(), engine.system.now_ms());
     let progress = Progress::new(keys, engine.write_patience, OnStall::Fail, engine.stalls.clone());
     let save =

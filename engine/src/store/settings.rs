@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::{Error, Result};
 
 /// Anything less is surely a number without its unit.
-const LEAST_BUDGET_BYTES: u64 = 16 << 10;
+pub(super) const LEAST_BUDGET_BYTES: u64 = 16 << 10;
 
 /// How to open a store. What is left unset comes from `REWARM_*` variables, then from defaults.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -141,6 +141,9 @@ impl Settings {
         if self.dirs.iter().any(|dir| dir.to_string_lossy().contains("://")) {
             return invalid("dir: give a local directory, not a URL".into());
         }
+        if self.dirs.iter().any(|dir| dir.to_string_lossy().contains(":/") && !dir.exists()) {
+            return invalid("dir: for several drives, give a list or repeat --dir".into());
+        }
         if self.max_age.is_some_and(|age| age.as_millis() == 0) {
             return invalid("max_age: 0 would erase every block at once: leave it unset".into());
         }
@@ -165,10 +168,10 @@ fn default_dir(cache: &Path, is_shared: impl Fn(&Path) -> bool) -> PathBuf {
 }
 
 /// A path in a JSON config or a Python string has had no shell to expand its `~`.
-fn expand_home(path: PathBuf) -> Result<PathBuf> {
+pub(crate) fn expand_home(path: PathBuf) -> Result<PathBuf> {
     let Ok(rest) = path.strip_prefix("~") else { return Ok(path) };
     let homeless =
-        || Error::Invalid("dir: this user has no home directory: name a directory".into());
+        || Error::Invalid("this user has no home directory: name a path without ~".into());
     Ok(std::env::home_dir().ok_or_else(homeless)?.join(rest))
 }
 
@@ -243,6 +246,12 @@ mod tests {
         assert_eq!((resolved.dram, resolved.disk), (Some(1 << 30), Some(0)));
         let error = Settings::default().resolve_from(environment).err().unwrap().to_string();
         assert!(error.contains("plenty") && error.contains("REWARM_DISK"), "{error}");
+    }
+
+    #[test]
+    fn directories_are_joined_only_in_the_variable() {
+        let joined = Settings { dirs: vec!["/nvme0/a:/nvme1/a".into()], ..Settings::default() };
+        assert!(joined.resolve_from(|_| None).err().unwrap().to_string().contains("repeat --dir"));
     }
 
     #[test]

@@ -223,17 +223,17 @@ impl Transfer {
 
     /// Waits for the end. For each key: whether it hit, or whether it was accepted.
     pub fn wait(self) -> Result<Vec<bool>> {
-        self.take_outcome()
+        self.outcome()
     }
 
-    /// As [`Transfer::wait`], for a transfer that threads share. Only the first call gets it.
-    pub fn take_outcome(&self) -> Result<Vec<bool>> {
+    /// As [`Transfer::wait`], for a transfer that threads share. It may be repeated.
+    pub fn outcome(&self) -> Result<Vec<bool>> {
         if self.is_forked() {
             return Err(Error::Forked);
         }
         let mut state = self.0.wait(None).expect("a wait with no limit ends");
         state.closed = true;
-        state.error.take().map_or_else(|| Ok(std::mem::take(&mut state.results)), Err)
+        state.error.clone().map_or_else(|| Ok(state.results.clone()), Err)
     }
 
     fn is_forked(&self) -> bool {

@@ -82,6 +82,9 @@ impl Engine {
     fn tend_memory(&self, expires: bool, tidies: bool) {
         let purges: Vec<_> =
             self.tiers().iter().flat_map(|tier| tier.ledger().take_purges()).collect();
+        if let Some(remote) = self.remote_tier().filter(|_| !purges.is_empty()) {
+            remote.known.lock().forget_all();
+        }
         for tier in self.memory_tiers() {
             tier.report(tier.ledger().shorten_if_due());
             for purge in &purges {

@@ -74,10 +74,13 @@ pub fn side_by_side(count: usize, work: impl Fn(usize) + Sync) {
     let work = &work;
     match scheduler() {
         None => std::thread::scope(|scope| {
-            for at in 1..count {
-                let _ = std::thread::Builder::new().spawn_scoped(scope, move || work(at));
-            }
+            let spawn = |at| std::thread::Builder::new().spawn_scoped(scope, move || work(at)).ok();
+            let threads: Vec<_> = (1..count).filter_map(spawn).collect();
             (0..count.min(1)).for_each(work);
+            // The scope would wait for their work, but not for their ends.
+            for thread in threads {
+                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            }
         }),
         Some(scheduler) => scheduler.side_by_side(count, work),
     }

@@ -18,7 +18,7 @@ use blake3::{Hash, Hasher};
 use super::header::Tensor;
 use super::memo::Memo;
 use super::shard::Shard;
-use crate::io::{Os, System};
+use crate::io::{Deadlines, Errand, Os, System, patient};
 use crate::{Error, Result};
 
 /// Part of the digest's definition: pieces let many threads share one large tensor.
@@ -65,7 +65,9 @@ impl Checkpoint {
         let total_bytes: u64 = self.shards.iter().map(Shard::size_bytes).sum();
         let deadline =
             Instant::now() + Duration::from_secs(1 + total_bytes / SLOWEST_BYTES_PER_SECOND);
-        let dir = Os.directory(memo_dir, false).inspect_err(|cause| {
+        let (path, deadlines) = (memo_dir.to_owned(), Deadlines::default());
+        let dir = Errand::start(move || Os.directory(&path, false)).wait(deadlines.usual).flatten();
+        let dir = dir.map(|dir| patient(dir, deadlines)).inspect_err(|cause| {
             tracing::warn!("cannot keep a note on weights in {}: {cause}", memo_dir.display());
         });
         let mut pending = VecDeque::new();

@@ -46,6 +46,10 @@ impl<'a> Memo<'a> {
         }
     }
 
+    pub fn forget(&self) {
+        let _ = self.dir.remove(&self.name());
+    }
+
     fn write(&self, body: &[u8]) -> io::Result<()> {
         let content = self.seal(body);
         self.dir.remove(&self.name())?;

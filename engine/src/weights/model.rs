@@ -64,6 +64,10 @@ fn identify(files: &[File]) -> (Hash, String, Tag) {
     (version, name, tag)
 }
 
+fn header_memo<'a>(home: &'a dyn Directory, file: &File) -> Memo<'a> {
+    Memo::about(home, "rewarm header 1", &file.version)
+}
+
 /// Of a hub's files and their downloaded copies, those to read.
 fn choose(listing: Listing, home: &dyn Directory, purpose: Purpose) -> Vec<File> {
     let Listing { files, downloaded, .. } = listing;
@@ -85,7 +89,7 @@ impl Model {
         let files = choose(listing, home, purpose);
 
         let headers = in_parallel(REQUESTS, &files, |file| {
-            let memo = Memo::about(home, "rewarm header 1", &file.version);
+            let memo = header_memo(home, file);
             let read = |at, out: &mut [u8]| file.reader.read(at, out);
             let recalled = memo.recall();
             let is_new = recalled.is_none();
@@ -111,7 +115,7 @@ impl Model {
         };
         let _holds = directories.iter().filter_map(|it| holds::hold(&**it, tag).ok()).collect();
         store.heed_holds()?;
-        Ok(Self(Arc::new(Opened {
+        let model = Self(Arc::new(Opened {
             store: store.clone(),
             namespace: namespace.without_uploads().unrationed(),
             notes: Notes::open(
@@ -130,7 +134,28 @@ impl Model {
             begun,
             layout,
             purpose,
-        })))
+        }));
+        model.check_repeats().map(|()| model)
+    }
+
+    /// Refuses a name that two files give to different tensors: either could be the one meant.
+    fn check_repeats(&self) -> Result<()> {
+        let Opened { layout, files, .. } = &*self.0;
+        let mut seen = hashbrown::HashMap::new();
+        for (file, tensors) in files.iter().zip(&layout.files).filter(|_| files.len() > 1) {
+            for at in tensors.clone() {
+                let name = &layout.tensors[at].name;
+                if let Some((first, other)) = seen.insert(name, (at, &file.label))
+                    && matches!(self.hashes(&[first, at])?[..], [left, right] if left != right)
+                {
+                    return Err(Error::Invalid(format!(
+                        "{other} and {} hold different tensors named {name}",
+                        file.label
+                    )));
+                }
+            }
+        }
+        Ok(())
     }
 
     /// Its tensors, file by file in the order of their bytes. Other calls name them by index.
@@ -159,26 +184,46 @@ impl Model {
     /// The same digest that [`Checkpoint`](super::Checkpoint) gives. This reads only the tensors that
     /// no load on this host has hashed.
     pub fn digest(&self) -> Result<Digest> {
-        let Opened { layout, notes, files, .. } = &*self.0;
-        let noted = || notes.get_from(Slot::Piece(0), layout.pieces.len()).into_iter();
-        let mut unhashed: Vec<_> = (layout.pieces.iter().zip(noted()))
-            .filter_map(|(piece, hash)| hash.is_none().then_some(piece.tensor))
-            .collect();
-        unhashed.dedup();
-        self.visit(Plan { tensors: unhashed, hashes: true, ..Plan::default() }, Aim::Keep)?
-            .finish()?;
-        let Some(hashes) = noted().collect::<Option<Vec<_>>>() else {
-            let lost = std::io::Error::other("they were not kept");
-            return Err(Error::io("note hashes in", self.0.directories[0].path())(lost));
-        };
-        let (mut hashes, mut named) = (hashes.into_iter(), NamedHashes::default());
+        let Opened { layout, files, .. } = &*self.0;
+        let hashes = self.hashes(&(0..layout.tensors.len()).collect::<Vec<_>>())?;
+        let mut named = NamedHashes::default();
         for (file, tensors) in files.iter().zip(&layout.files) {
-            for tensor in &layout.tensors[tensors.clone()] {
-                let hash = hash_tensor(tensor, hashes.by_ref().take(pieces(tensor).count()));
-                named.add(&file.label, tensor, hash)?;
+            for at in tensors.clone() {
+                named.add(&file.label, &layout.tensors[at], hashes[at])?;
             }
         }
         Ok(named.digest())
+    }
+
+    /// The hashes of `tensors`, which are in rising order.
+    fn hashes(&self, tensors: &[usize]) -> Result<Vec<Hash>> {
+        let Opened { layout, notes, directories, .. } = &*self.0;
+        let noted = || {
+            let mut hashes = Vec::with_capacity(tensors.len());
+            for run in tensors.chunk_by(|left, right| left + 1 == *right) {
+                let [first, end] = [run[0], run[run.len() - 1] + 1]
+                    .map(|at| layout.pieces.partition_point(|piece| piece.tensor < at));
+                let mut slots = notes.get_from(Slot::Piece(first), end - first).into_iter();
+                hashes.extend(run.iter().map(|&at| {
+                    let tensor = &layout.tensors[at];
+                    let own: Vec<_> = slots.by_ref().take(pieces(tensor).count()).collect();
+                    let is_whole = !own.contains(&None);
+                    is_whole.then(|| hash_tensor(tensor, own.into_iter().flatten()))
+                }));
+            }
+            hashes
+        };
+        let mut hashes = noted();
+        if hashes.contains(&None) {
+            let unhashed = tensors.iter().zip(&hashes).filter(|(_, hash)| hash.is_none());
+            let tensors = unhashed.map(|(&at, _)| at).collect();
+            self.visit(Plan { tensors, hashes: true, gpu: None }, Aim::Keep)?.finish()?;
+            hashes = noted();
+        }
+        hashes.into_iter().collect::<Option<_>>().ok_or_else(|| {
+            let lost = std::io::Error::other("they were not kept");
+            Error::io("note hashes in", directories[0].path())(lost)
+        })
     }
 }
 
@@ -199,6 +244,7 @@ impl Opened {
         let suspect =
             if self.may_use_remote_bytes() { ", and the remote copy will not be used" } else { "" };
         self.notes.clear();
+        header_memo(&*self.directories[0], &self.files[file]).forget();
         if !suspect.is_empty() {
             self.notes.mark(Slot::RemoteIsWrong);
         }

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use super::layout::{Key, key};
 use super::load::{Aim, Load, Plan};
-use super::model::{Model, Opened, PUSHED};
-use super::source::REQUESTS;
+use super::model::{Model, Opened, PUSHED, Purpose};
+use super::source::{REQUESTS, Source};
 use crate::io::in_parallel;
+use crate::record::identity::Tag;
 use crate::tier::disk::holds;
-use crate::{Error, Result, TierKind, machine};
+use crate::{Error, Result, Store, TierKind, machine};
 
 impl Model {
     fn visit_all(&self, tensors: Range<usize>, aim: Aim) -> Result<Load> {
@@ -59,6 +60,9 @@ impl Model {
 
     /// Waits until what was fetched is durable, and says how much of the model the drives hold.
     pub fn settle(&self) -> Result<u64> {
+        // A load may have left some in DRAM alone.
+        let mut batches = self.0.layout.batches.iter().filter(|_| self.0.purpose == Purpose::Pull);
+        batches.try_for_each(|batch| self.0.namespace.write_down(&batch.keys()))?;
         self.0.store.flush()?;
         let on_drives = self.0.namespace.on_drives(&self.keys())?;
         let held = self.0.layout.pieces.iter().zip(on_drives).filter(|(_, held)| *held);
@@ -94,13 +98,23 @@ impl Model {
         namespace.send(&[PUSHED])
     }
 
-    /// Keeps this version on disk whatever else is stored, in place of any other of its source, or
-    /// lets every version of that source be evicted again.
-    pub fn set_pinned(&self, pinned: bool) -> Result<()> {
-        let Opened { directories, description, tag, .. } = &*self.0;
-        directories.iter().try_for_each(|directory| {
-            holds::pin(&**directory, &description.info["source"], pinned.then_some(*tag))
-                .map_err(Error::io("change a pin in", directory.path()))
-        })
+    /// Keeps this version on disk whatever else is stored, in place of any other of its source.
+    pub fn pin(&self) -> Result<()> {
+        let Opened { store, description, tag, .. } = &*self.0;
+        set_pin(store, &description.info["source"], Some(*tag)).map(drop)
     }
+}
+
+impl Source {
+    /// Lets every version be evicted again, and says whether one was pinned. The source may be gone.
+    pub fn unpin(&self, store: &Store) -> Result<bool> {
+        set_pin(store, &self.name()?, None)
+    }
+}
+
+fn set_pin(store: &Store, source: &str, tag: Option<Tag>) -> Result<bool> {
+    store.directories()?.iter().try_fold(false, |had_other, directory| {
+        let pinned = holds::pin(&**directory, source, tag);
+        Ok(had_other | pinned.map_err(Error::io("change a pin in", directory.path()))?)
+    })
 }

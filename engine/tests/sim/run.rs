@@ -118,7 +118,7 @@ fn serve(calls_left: &Rc<Cell<usize>>) {
     opener.flush_by("close", Store::close);
 }
 
-/// One random call. Only one thread of a process `flushes`, since a loss is reported to one flush.
+/// One random call. Only one thread of a process `flushes`, since the store cannot tell coroutines apart.
 fn call(opener: &Opener, flushes: bool) {
     let Opener { store, plan, values, .. } = opener;
     let mut random = world::with(|world| world.random.fork());

@@ -103,6 +103,22 @@ fn a_failed_write_is_reported_and_its_keys_are_absent() {
 }
 
 #[test]
+fn one_threads_flush_does_not_hide_a_loss_from_the_thread_that_put() {
+    let (dir, (rig, environment)) = (tempdir().unwrap(), rigged(PATIENT));
+    let (store, kv) = open_on(&settings(dir.path(), MIB, 64 * MIB), environment);
+    rig.is_full.store(true, SeqCst);
+    let lost = Chain::new(1, 4, KIB).put(&kv);
+    let elsewhere = || std::thread::scope(|scope| scope.spawn(|| store.flush()).join().unwrap());
+    assert!(elsewhere().is_err());
+    rig.is_full.store(false, SeqCst);
+    elsewhere().unwrap();
+    assert!(matches!(store.flush(), Err(Error::Io { .. })));
+    let stored = lost.put(&kv);
+    store.flush().unwrap();
+    assert_eq!(stored.misses(&open(dir.path(), 0, 64 * MIB).1), 0);
+}
+
+#[test]
 fn a_lost_drive_costs_only_its_share() {
     let dirs = [tempdir().unwrap(), tempdir().unwrap()];
     let paths = dirs.iter().map(|dir| dir.path().to_owned()).collect();

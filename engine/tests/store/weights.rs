@@ -58,7 +58,7 @@ fn max_age_spares_a_model_while_it_is_open_or_pinned() {
     rig.ahead_ms.store(7_200_000, SeqCst);
     assert_eq!(store.gc(None).unwrap().local.blocks, 1);
     assert_eq!(kv.prefix(&[b"old"]).unwrap(), 0);
-    model.set_pinned(true).unwrap();
+    model.pin().unwrap();
     drop(model);
     assert_eq!(store.gc(None).unwrap().local.blocks, 0);
     drop((store, kv));
@@ -66,7 +66,7 @@ fn max_age_spares_a_model_while_it_is_open_or_pinned() {
     let (store, _) = open_on(&settings, environment);
     let model = Model::open(&store, &source, Purpose::Load).unwrap();
     assert_eq!(model.bytes_in(|_| true).unwrap(), model.size_bytes());
-    model.set_pinned(false).unwrap();
+    assert!(source.unpin(&store).unwrap());
     drop(model);
     assert_eq!(store.gc(None).unwrap().local.blocks, 1);
 }
@@ -98,4 +98,7 @@ fn local_files_are_read_ahead_into_dram_as_far_as_they_fit_once_encoded() {
     assert!(out == values);
     // A batch that DRAM holds in part may be read from the file.
     assert!(traffic.cache_bytes + (8 << 20) > lifted_bytes, "{traffic:?}");
+
+    let pulled = pull(&store, &Source::new(path.to_str().unwrap()));
+    assert_eq!(pulled.settle().unwrap(), pulled.size_bytes());
 }

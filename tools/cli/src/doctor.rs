@@ -102,15 +102,21 @@ impl Findings {
                 );
             }
         };
-        let alone = Settings { dirs: vec![path.clone()], remote: None, ..settings.clone() };
-        match Store::inspect(&alone).and_then(|store| store.stats()) {
-            Ok(stats) => self
-                .ok(subject, format!("{} holds {}", path.display(), size(stats.disk.used_bytes))),
-            Err(rewarm::Error::Io { cause, .. })
-                if cause.kind() == std::io::ErrorKind::NotFound =>
-            {
-                self.ok(subject, format!("{} has no store yet", path.display()));
+        let alone = Settings { dirs: vec![path.clone()], ..settings.clone() };
+        let used_bytes = Store::inspect(&alone).and_then(|store| {
+            Ok(Some(store.stats()?.disk.used_bytes)
+                .filter(|_| store.dirs().is_ok_and(|it| !it.is_empty())))
+        });
+        let is_absent = |cause: &std::io::Error| cause.kind() == std::io::ErrorKind::NotFound;
+        let vacant = format!("{} has no store yet", path.display());
+        match used_bytes {
+            Ok(Some(bytes)) => {
+                self.ok(subject, format!("{} holds {}", path.display(), size(bytes)))
             }
+            Ok(None) => self.ok(subject, vacant),
+            Err(rewarm::Error::Io { cause, .. }) if is_absent(&cause) => self.ok(subject, vacant),
+            // The remote's own check names what is wrong with it.
+            Err(rewarm::Error::Invalid(_)) if settings.remote.is_some() => {}
             Err(why) => self.problem(subject, why, "use another directory"),
         }
         self.file_system(

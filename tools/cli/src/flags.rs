@@ -57,7 +57,17 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn open(&self) -> rewarm::Result<Store> {
-        Store::inspect(&self.store.settings()?)
+    /// A job that tends the remote needs no store on its host, unless it names one.
+    pub fn open(&self) -> anyhow::Result<Store> {
+        let settings = self.store.settings()?;
+        let store = Store::inspect(&settings)?;
+        if store.dirs()?.is_empty() {
+            let variable = std::env::var_os(Settings::variable("dir")).unwrap_or_default();
+            let missing = format!("there is no store in {}", settings.dirs[0].display());
+            let is_named = !self.store.dir.is_empty() || !variable.is_empty();
+            anyhow::ensure!(!is_named, "{missing}: to reach only the remote, name no dir");
+            tracing::warn!("{missing}, so only the remote is reached: --dir names another store");
+        }
+        Ok(store)
     }
 }

@@ -93,13 +93,17 @@ pub fn run(options: &Options) -> Outcome {
     ensure!(!options.push || settings.remote.is_some(), "--push needs --remote, or REWARM_REMOTE");
     ensure!(settings.disk != Some(0), "a pull needs the disk tier, and --disk is 0");
     let store = Store::open(&settings)?;
-    let model = Model::open(&store, &options.source.source(), Purpose::Pull)?;
-    let source = model.description().info["source"].clone();
+    let source = options.source.source().name()?;
     if options.unpin {
-        model.set_pinned(false)?;
-        let report = serde_json::json!({"source": source, "pinned": false});
-        return print(json, &report, |_| format!("Unpinned {}.", inert(&source))).map(|()| true);
+        let was_pinned = options.source.source().unpin(&store)?;
+        let report = serde_json::json!({"source": source, "was_pinned": was_pinned});
+        let describe = |_: &_| match was_pinned {
+            true => format!("Unpinned {}.", inert(&source)),
+            false => format!("{} was not pinned: `rewarm ls` shows each source.", inert(&source)),
+        };
+        return print(json, &report, describe).map(|()| true);
     }
+    let model = Model::open(&store, &options.source.source(), Purpose::Pull)?;
     let (bytes, pull) = (model.size_bytes(), model.begin_pull()?);
     let bar = progress("{msg} {bar:30} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left");
     bar.set_message("pulling");
@@ -118,7 +122,7 @@ pub fn run(options: &Options) -> Outcome {
         size(bytes)
     );
     if options.pin {
-        model.set_pinned(true)?;
+        model.pin()?;
     }
     if options.push {
         let _bar = progress("pushing {spinner} {elapsed}");

@@ -90,11 +90,15 @@ pub(super) fn code(error: &object_store::Error) -> Option<String> {
     (code.len() < 64 && code.bytes().all(|byte| byte.is_ascii_alphanumeric())).then(|| code.into())
 }
 
+/// The status of a service's answer, such as `503 Service Unavailable`.
+pub fn status(error: &object_store::Error) -> Option<String> {
+    error.to_string().split_once("status code: ")?.1.split(':').next().map(Into::into)
+}
+
 /// What went wrong, and what to check. The answer's body and the request's URL are left out, since
 /// services echo tokens in the one and Azure signs the other.
 pub fn explain(url: &str, error: &object_store::Error) -> String {
-    let text = error.to_string();
-    let status = text.split_once("status code: ").and_then(|(_, rest)| rest.split(':').next());
+    let (text, status) = (error.to_string(), status(error));
     let (code, bucket) = (code(error), url.split('/').nth(2).unwrap_or_default());
     let advice = match code.as_deref().unwrap_or_default() {
         "NoSuchBucket" | "ContainerNotFound" => format!("the bucket {bucket:?} does not exist"),
@@ -118,7 +122,7 @@ pub fn explain(url: &str, error: &object_store::Error) -> String {
             _ => unreachable_because(&text, error),
         },
     };
-    let details: Vec<_> = status.into_iter().chain(code.as_deref()).collect();
+    let details: Vec<_> = status.into_iter().chain(code).collect();
     if details.is_empty() { advice } else { format!("{advice} ({})", details.join(", ")) }
 }
 

@@ -26,6 +26,17 @@ pub enum Fault {
     Failed(String),
 }
 
+impl Fault {
+    /// It in words.
+    pub fn into_cause(self) -> String {
+        match self {
+            Self::Denied(why) | Self::Failed(why) => why,
+            Self::Absent => "it does not exist".into(),
+            Self::Exists => "another writer is in the way".into(),
+        }
+    }
+}
+
 /// An object in a listing.
 pub struct Object {
     /// Its name under the root.

@@ -6,6 +6,7 @@ mod dram_copy;
 mod expiry;
 pub mod gpus;
 mod locate;
+mod losses;
 pub mod meter;
 pub mod outbox;
 pub mod remote;
@@ -39,7 +40,9 @@ pub struct Engine {
     pub remote: Option<RemoteAccess>,
     pub outbox: Outbox,
     pub directories: Vec<Arc<dyn Directory>>,
-    /// The first of them, to name in errors.
+    /// The drives that were named, and could not be opened.
+    pub passed_over: Vec<std::path::PathBuf>,
+    /// The first directory, to name in errors.
     pub home: std::path::PathBuf,
     pub descriptions: Descriptions,
     pub staging: Arc<Staging>,

@@ -8,6 +8,7 @@ use std::time::Duration;
 use hashbrown::HashMap;
 
 use super::Engine;
+use super::losses::Losses;
 use crate::catalog::Entry;
 use crate::io::{Allowance, Permit};
 use crate::record::identity::Id;
@@ -28,8 +29,7 @@ pub struct Outbox {
     backlog: Mutex<VecDeque<Vec<Id>>>,
     /// Held while a run is on its way from the backlog, so that a flush does not miss it.
     draining: Mutex<()>,
-    /// The first write that was lost since the last flush.
-    failure: Mutex<Option<Error>>,
+    pub losses: Losses<Error>,
     turn: AtomicUsize,
     retries: Counter,
     /// Blocks that never reached a drive.
@@ -54,7 +54,7 @@ impl Outbox {
             records: RwLock::default(),
             backlog: Mutex::default(),
             draining: Mutex::default(),
-            failure: Mutex::default(),
+            losses: Losses::default(),
             turn: AtomicUsize::new(0),
             retries: Counter::default(),
             dropped: Counter::default(),
@@ -84,13 +84,6 @@ impl Outbox {
         }
     }
 
-    /// Keeps for the next flush what one that its caller did not ask for has found.
-    pub fn report_later(&self, flushed: Result<()>) {
-        if let Err(error) = flushed {
-            self.failure.lock().get_or_insert(error);
-        }
-    }
-
     pub fn get(&self, id: Id) -> Option<(Arc<Run>, Entry)> {
         self.records.read().get(&id).map(|found| (found.run.clone(), found.run.entries[found.at]))
     }
@@ -107,7 +100,7 @@ impl Engine {
         if blocks > 0 {
             self.outbox.dropped.add(blocks);
             let why = std::io::Error::other("blocks left DRAM before the disk could take them");
-            self.outbox.failure.lock().get_or_insert(Error::io("keep up in", &self.home)(why));
+            self.outbox.losses.add(Error::io("keep up in", &self.home)(why));
         }
     }
 
@@ -168,11 +161,8 @@ impl Engine {
                 }
             }
             drop((records, run, permit));
-            if let Err(error) = outcome.as_ref().map_err(ToString::to_string)
-                && is_awaited
-            {
-                let why = std::io::Error::other(error);
-                outbox.failure.lock().get_or_insert(Error::io("flush", &engine.home)(why));
+            if let (Err(error), true) = (&outcome, is_awaited) {
+                outbox.losses.add(error.clone());
             }
             receipt.into_iter().zip([outcome]).for_each(|(receipt, outcome)| receipt(outcome));
         };
@@ -201,12 +191,19 @@ impl Engine {
 
     /// Waits until all that was put is durable, and reports any write that was lost.
     pub fn flush(self: &Arc<Self>) -> Result<()> {
+        let mark = self.outbox.losses.begin_flush();
+        self.write_out()?;
+        self.outbox.losses.end_flush(mark)
+    }
+
+    /// Waits until all that was put is durable or lost, and leaves the losses for a flush to report.
+    pub fn write_out(self: &Arc<Self>) -> Result<()> {
         let backlog_runs = self.outbox.backlog.lock().len();
         for _ in 0..=backlog_runs {
             self.drain_one()?;
         }
         loop {
-            let retries = self.outbox.retries.get();
+            let (retries, mut has_failed) = (self.outbox.retries.get(), false);
             let flushes: Vec<_> = self.drives.iter().map(Drive::flush).collect();
             for (drive, outcome) in self.drives.iter().zip(flushes) {
                 let progress = || drive.volume.counters().written_bytes.get();
@@ -218,11 +215,16 @@ impl Engine {
                         Err(_) => return Err(Error::Timeout(self.write_patience)),
                     }
                 };
-                outcome.map_err(Error::io("flush", drive.volume.directory().path()))?;
+                if let Err(cause) = outcome {
+                    self.outbox
+                        .losses
+                        .add(Error::io("flush", drive.volume.directory().path())(cause));
+                    has_failed = true;
+                }
             }
             // A run that moved to another drive may have arrived there after its flush.
-            if self.outbox.retries.get() == retries {
-                return self.outbox.failure.lock().take().map_or(Ok(()), Err);
+            if self.outbox.retries.get() == retries || has_failed {
+                return Ok(());
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::losses::Losses;
 use crate::io::Allowance;
 use crate::record::identity::Id;
 use crate::store::transfer::Progress;
@@ -25,6 +26,8 @@ pub struct Job {
     pub ids: Arc<[Id]>,
     /// Chains that have been used again go first, and are given up last.
     reused: bool,
+    /// Whether a flush must hear of it, if it is given up.
+    was_put: bool,
     /// The puts that are still storing its values.
     puts: Vec<Arc<Progress>>,
     number: u64,
@@ -40,6 +43,8 @@ pub struct Uploads {
     pub spool: Mutex<Option<Sender<Arc<[Id]>>>>,
     /// Chains that were given up.
     pub dropped: Counter,
+    /// Those of them that were put, and not only reused.
+    pub losses: Losses<()>,
 }
 
 #[derive(Default)]
@@ -52,8 +57,6 @@ struct State {
     hurried: u64,
     failures: u64,
     failure: String,
-    /// Whether a chain that was put has been given up since the last wait.
-    has_lost: bool,
     is_stopped: bool,
 }
 
@@ -69,8 +72,8 @@ fn starts_with(chain: &[Id], start: &[Id]) -> bool {
 
 impl Default for Uploads {
     fn default() -> Self {
-        let (state, changed, spool, dropped) = Default::default();
-        Self { state, changed, window: Allowance::new(WINDOW_BYTES), spool, dropped }
+        let (state, changed, spool, dropped, losses) = Default::default();
+        Self { state, changed, window: Allowance::new(WINDOW_BYTES), spool, dropped, losses }
     }
 }
 
@@ -89,6 +92,7 @@ impl State {
             let other = self.take(at);
             job.ids = std::cmp::max_by_key(job.ids, other.ids, |ids| ids.len());
             job.reused |= other.reused;
+            job.was_put |= other.was_put;
             job.puts.extend(other.puts.into_iter().filter(|put| !put.is_over()));
             (job.number, job.queued_at) =
                 (job.number.min(other.number), job.queued_at.min(other.queued_at));
@@ -115,20 +119,31 @@ impl Uploads {
         if ids.is_empty() {
             return;
         }
-        if let Some(spool) = self.spool.lock().as_ref().filter(|_| !reused) {
-            let _ = spool.send(ids.clone());
+        if !reused {
+            self.losses.note_put();
+            let _ = self.spool.lock().as_ref().map(|spool| spool.send(ids.clone()));
         }
         let (mut state, now) = (self.state.lock(), Instant::now());
         let (number, puts) = (state.next_number, put.into_iter().collect());
         state.next_number += 1;
-        state.add(Job { ids, reused, puts, number, queued_at: now, extended_at: now });
+        state.add(Job {
+            ids,
+            reused,
+            was_put: !reused,
+            puts,
+            number,
+            queued_at: now,
+            extended_at: now,
+        });
         while state.waiting.len() > MAX_JOBS
             || (state.waiting_ids > MAX_IDS && state.waiting.len() > 1)
         {
             let jobs = state.waiting.iter().enumerate();
             let worst =
                 jobs.min_by_key(|(_, job)| (job.reused, job.number)).map_or(0, |(at, _)| at);
-            state.has_lost |= !state.take(worst).reused;
+            if state.take(worst).was_put {
+                self.losses.add(());
+            }
             self.dropped.add(1);
         }
         // Once one thread is awake, it looks again every few milliseconds.
@@ -139,7 +154,7 @@ impl Uploads {
 
     pub fn give_up(&self) {
         self.dropped.add(1);
-        self.state.lock().has_lost = true;
+        self.losses.add(());
     }
 
     /// Waits for a job that can start while `may_start`. `None` once the store has closed.
@@ -205,12 +220,7 @@ impl Uploads {
             }
             self.changed.wait_for(&mut state, POLL);
         }
-        match std::mem::take(&mut state.has_lost) {
-            true => Err(Unsent::Failed(
-                "the link could not keep up, and some chains were given up".into(),
-            )),
-            false => Ok(()),
-        }
+        Ok(())
     }
 
     /// The chains that are waiting or under way.

@@ -2,12 +2,13 @@
 
 use serde::Serialize;
 
-use super::Tally;
+use super::{Listing, Tally};
 use crate::catalog::{Event, Purge};
 use crate::io::Errand;
 use crate::record::identity::{NamespaceId, Tag};
 use crate::store::Store;
 use crate::store::engine::Engine;
+use crate::store::settings::LEAST_BUDGET_BYTES;
 use crate::tier::remote::RemoteTally;
 use crate::tier::{Tier, names};
 use crate::{Error, Result};
@@ -76,6 +77,11 @@ impl Store {
         if remote_bytes.is_some() && engine.remote.is_none() {
             return Err(Error::Invalid("a size for the remote needs a remote: set remote".into()));
         }
+        if let Some(bytes @ 1..LEAST_BUDGET_BYTES) = remote_bytes {
+            return Err(Error::Invalid(format!(
+                "a remote of {bytes} bytes can hold nothing: give a unit, as in \"{bytes}GiB\""
+            )));
+        }
         engine.errand(Engine::heed_holds)?;
         let (is_young, ageless) = (engine.is_young(), engine.ageless.read().clone());
         let local = engine.shrink("collect", move |tier| {
@@ -93,8 +99,12 @@ impl Store {
     /// Other processes erase their own GPU memory, and DRAM that we cannot reach, moments later.
     pub fn purge(&self, namespace: Option<&str>) -> Result<Removed> {
         let engine = self.engine()?;
-        engine.outbox.report_later(self.flush());
+        // What is still on its way would outlive the purge. A tier that is stuck says so below.
+        let _ = engine.write_out().and_then(|()| engine.await_uploads(engine.write_patience));
         let tag = namespace.map(|namespace| self.tag(namespace)).transpose()?;
+        // The remote goes first, or a reader would fill this host from it again, and last, for what
+        // was uploaded meanwhile.
+        let first = engine.remote_tier().map(|remote| (remote, remote.purge(tag)));
         let purge = Purge { tag, at_ms: engine.system.now_ms() };
         let local = engine.shrink("purge", move |tier| {
             tier.erase_where(&|entry| purge.names(entry))?;
@@ -103,14 +113,23 @@ impl Store {
             tier.ledger().sync()
         })?;
         engine.errand(move |engine| engine.forget(tag))??;
-        let remote = engine.remote_tier().map(|remote| remote.purge(tag));
+        let remote = first.map(|(remote, first)| Ok::<_, Error>(first? + remote.purge(tag)?));
+        if let Some(dir) = engine.passed_over.first() {
+            let why = std::io::Error::other("it could not be opened; the other drives are purged");
+            return Err(Error::io("purge", dir)(why));
+        }
         Ok(Removed { local, remote: remote.transpose()? })
     }
 
     fn tag(&self, namespace: &str) -> Result<Tag> {
-        let listings = self.list(true)?;
         let ids = [format!("{:08x}", NamespaceId::of(namespace).tag()), namespace.to_lowercase()];
-        let known = ids.iter().find(|id| listings.iter().any(|listing| listing.id == **id));
+        let find = |listings: Vec<Listing>| {
+            ids.iter().find(|id| listings.iter().any(|listing| listing.id == **id))
+        };
+        let known = match find(self.list(false)?) {
+            None => find(self.list(true)?),
+            here => here,
+        };
         known.and_then(|id| Tag::from_str_radix(id, 16).ok()).ok_or_else(|| {
             Error::Invalid(format!(
                 "the store has no namespace {namespace:?}: `rewarm ls` lists them"

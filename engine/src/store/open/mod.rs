@@ -13,7 +13,7 @@ use super::engine::remote::RemoteAccess;
 use super::engine::workers::Workers;
 use super::engine::write_budget::WriteBudget;
 use super::engine::{Engine, open_patience};
-use crate::io::{Os, Staging, System, Threads};
+use crate::io::{Deadlines, Os, Staging, System, Threads};
 use crate::tier::disk::Drive;
 use crate::tier::remote::Remote;
 use crate::{Error, Result, Settings};
@@ -32,7 +32,7 @@ pub struct Environment {
 
 impl Default for Environment {
     fn default() -> Self {
-        let (read_patience, write_patience) = (Duration::from_secs(10), Duration::from_secs(60));
+        let Deadlines { usual: read_patience, durable: write_patience } = Deadlines::default();
         Self { system: Arc::new(Os), read_patience, write_patience }
     }
 }
@@ -52,8 +52,12 @@ pub fn engine(
     threads: &Threads,
 ) -> Result<Engine> {
     let Environment { system, read_patience, write_patience } = environment;
-    let opener =
-        Opener { system: system.clone(), purpose, patience: open_patience(write_patience) };
+    let opener = Opener {
+        system: system.clone(),
+        purpose,
+        patience: open_patience(write_patience),
+        passed_over: Default::default(),
+    };
     let directories = match opener.directories(&settings.dirs) {
         // A job that tends the remote has no store of its own.
         Err(Error::Io { cause, .. })
@@ -105,6 +109,7 @@ pub fn engine(
             settings.daily_writes,
             directories.iter().filter_map(|directory| opener.room(directory)),
         ),
+        passed_over: opener.passed_over.take(),
         ageless: Default::default(),
         tick: Default::default(),
         history: Default::default(),

@@ -1,6 +1,7 @@
 //! The steps of an open that touch a disk. Each has a deadline, and a drive that misses one, or
 //! fails it, is passed over.
 
+use std::cell::RefCell;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,6 +18,7 @@ pub struct Opener {
     pub system: Arc<dyn System>,
     pub purpose: Purpose,
     pub patience: Duration,
+    pub passed_over: RefCell<Vec<PathBuf>>,
 }
 
 impl Opener {
@@ -26,9 +28,13 @@ impl Opener {
         steps: impl Iterator<Item = (PathBuf, Step)>,
     ) -> Result<Vec<T>> {
         let errands: Vec<_> = steps.map(|(path, step)| (path, Errand::start(step))).collect();
-        survivors(errands.into_iter().map(|(path, errand)| {
-            errand.wait(self.patience).map_err(Error::io("open the store in", &path))?
-        }))
+        let mut failed = Vec::new();
+        let opened = survivors(errands.into_iter().map(|(path, errand)| {
+            let outcome = errand.wait(self.patience).map_err(Error::io("open the store in", &path));
+            outcome.flatten().inspect_err(|_| failed.push(path))
+        }))?;
+        self.passed_over.borrow_mut().extend(failed);
+        Ok(opened)
     }
 
     pub fn directories(&self, paths: &[PathBuf]) -> Result<Vec<Arc<dyn Directory>>> {

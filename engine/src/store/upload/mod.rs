@@ -4,6 +4,7 @@ pub mod spool;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -53,7 +54,11 @@ pub fn start(engine: &Arc<Engine>, threads: &Threads) -> std::io::Result<()> {
     // Not among the threads that a close waits for, since a hung remote may hold it.
     let watch = move || {
         while uploader.engine.strong_count() > 0 {
-            uploader.remote.link.recover();
+            if !uploader.remote.link.is_up() {
+                // It may come back empty.
+                uploader.remote.known.lock().forget_all();
+                uploader.remote.link.recover();
+            }
             sync::sleep(WATCH_EVERY);
         }
     };
@@ -66,21 +71,21 @@ impl Uploader {
             let Some(engine) = self.engine.upgrade() else { return };
             let is_denied =
                 self.learned.lock().denied_at.is_some_and(|at| at.elapsed() < READ_ONLY_FOR);
-            let outcome = if is_denied { Ok(()) } else { engine.upload(&job.ids) };
-            let outcome = outcome.and_then(|()| {
-                if is_denied { Ok(()) } else { self.describe(&engine, job.ids[0].tag()) }
-            });
+            let send =
+                || engine.upload(&job.ids).and_then(|()| self.describe(&engine, job.ids[0].tag()));
+            let (outcome, link) = (if is_denied { Ok(()) } else { send() }, &self.remote.link);
             drop(engine);
             match outcome {
-                Ok(()) | Err(Fault::Absent | Fault::Exists) => self.uploads.finish(job, None),
-                Err(Fault::Denied(why)) => {
+                Ok(()) => self.uploads.finish(job, None),
+                // Keys that have written before are not read-only, so for them it is an outage.
+                Err(Fault::Denied(why)) if link.counters.written_bytes.get() == 0 => {
                     if self.learned.lock().denied_at.replace(Instant::now()).is_none() {
-                        tracing::warn!("{} is used read-only: {why}", self.remote.link.name);
+                        tracing::warn!("{} is used read-only: {why}", link.name);
                     }
                     self.uploads.finish(job, None);
                 }
-                Err(Fault::Failed(why)) => {
-                    let link = &self.remote.link;
+                Err(fault) => {
+                    let why = fault.into_cause();
                     link.counters.failed(&link.error("upload to", Fault::Failed(why.clone())));
                     self.uploads.finish(job, Some(why));
                     sync::sleep(PAUSE_AFTER_FAILURE);
@@ -129,7 +134,16 @@ impl Engine {
             let wanted = (end..ids.len()).filter(|&at| slots[at].is_none());
             let cuts = cut(wanted.filter_map(|at| Some((at, sizes[at]?))));
             let packs = in_parallel(STREAMS, &cuts, |(range, bytes)| {
-                let _permit = uploads.window.take(*bytes, self.write_patience);
+                // The packs ahead each have a deadline.
+                let _permit = loop {
+                    match uploads.window.take(*bytes, self.write_patience) {
+                        None if self.closing.load(Relaxed) => {
+                            return Err(Fault::Failed(Error::Closed.to_string()));
+                        }
+                        None => {}
+                        Some(permit) => break permit,
+                    }
+                };
                 self.send_pack(remote, &ids[range.clone()])
             })?;
             // Past another node's pack, readers will not ask for ours: the next round finds out.
@@ -152,9 +166,18 @@ impl Engine {
 
     /// Waits until the remote has all that was put, as far as this host still holds it.
     pub fn flush_remote(&self, patience: Duration) -> Result<()> {
-        let Some(remote) = &self.remote else {
-            return Ok(());
-        };
+        let Some(RemoteAccess { tier, uploads, .. }) = &self.remote else { return Ok(()) };
+        let mark = uploads.losses.begin_flush();
+        self.await_uploads(patience)?;
+        uploads.losses.end_flush(mark).map_err(|()| {
+            let why = "the link could not keep up, and some chains were given up";
+            tier.link.error("upload to", Fault::Failed(why.into()))
+        })
+    }
+
+    /// Waits until each chain in the queue is sent or given up.
+    pub fn await_uploads(&self, patience: Duration) -> Result<()> {
+        let Some(remote) = &self.remote else { return Ok(()) };
         let link = &remote.tier.link;
         if !link.is_up() && !remote.uploads.unsent().is_empty() {
             link.check().map_err(|fault| link.error("upload to", fault))?;

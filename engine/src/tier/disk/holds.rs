@@ -45,8 +45,8 @@ pub fn hold(directory: &dyn Directory, tag: Tag) -> Result<Arc<dyn File>> {
     Ok(file)
 }
 
-/// Makes `tag`, or nothing, the one namespace that `owner` has pinned.
-pub fn pin(directory: &dyn Directory, owner: &str, tag: Option<Tag>) -> Result<()> {
+/// Makes `tag`, or nothing, the one namespace that `owner` has pinned. Says whether it had another.
+pub fn pin(directory: &dyn Directory, owner: &str, tag: Option<Tag>) -> Result<bool> {
     if let Some(tag) = tag {
         directory.publish_once(&PIN.name(tag), &mut |out| out.write_all(owner.as_bytes()))?;
     }
@@ -54,10 +54,8 @@ pub fn pin(directory: &dyn Directory, owner: &str, tag: Option<Tag>) -> Result<(
     let is_owned = |name: &String| {
         directory.read(name, MAX_OWNER_BYTES).is_ok_and(|found| found == owner.as_bytes())
     };
-    others
-        .map(|other| PIN.name(other))
-        .filter(is_owned)
-        .try_for_each(|name| directory.remove(&name))
+    let mut owned = others.map(|other| PIN.name(other)).filter(is_owned);
+    owned.try_fold(false, |_, name| directory.remove(&name).map(|()| true))
 }
 
 /// The tags that are held or pinned now.

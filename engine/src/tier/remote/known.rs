@@ -94,6 +94,10 @@ impl Known {
         pack.entries.iter().for_each(|entry| self.slots.remove(&entry.id));
     }
 
+    pub fn forget_all(&mut self) {
+        self.slots = Recent::new(PRESENT_FOR);
+    }
+
     /// Passes a pack over from now on, so that the next upload of its keys replaces it.
     pub fn spoil(&mut self, pack: &Pack) {
         self.forget(pack);

@@ -49,11 +49,7 @@ impl Link {
     }
 
     pub fn error(&self, action: &'static str, fault: Fault) -> Error {
-        let why = match fault {
-            Fault::Denied(why) | Fault::Failed(why) => why,
-            Fault::Absent | Fault::Exists => "it does not exist".into(),
-        };
-        Error::io(action, self.name.as_ref())(std::io::Error::other(why))
+        Error::io(action, self.name.as_ref())(std::io::Error::other(fault.into_cause()))
     }
 
     fn note<T>(&self, outcome: Result<T, Fault>) -> Result<T, Fault> {
@@ -101,6 +97,14 @@ impl Link {
     pub fn write(&self, name: &str, parts: &[Bytes], replace: bool) -> Result<(), Fault> {
         self.requests.add(1);
         self.backend.write(name, parts, replace)
+    }
+
+    /// Writes an object that readers can do without. Some keys may create objects, but replace none.
+    pub fn write_hint(&self, name: &str, content: Vec<u8>) -> Result<(), Fault> {
+        match self.write(name, &[content.into()], true) {
+            Err(Fault::Denied(_) | Fault::Exists) => Ok(()),
+            written => written,
+        }
     }
 
     /// Asks the remote whether it works, now.

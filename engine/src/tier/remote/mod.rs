@@ -116,7 +116,7 @@ impl Remote {
 
     /// Leaves a namespace's description, for `ls` on other hosts.
     pub fn describe(&self, tag: Tag, text: Vec<u8>) -> Result<(), Fault> {
-        self.link.write(&pack::description_name(tag), &[text.into()], true)
+        self.link.write_hint(&pack::description_name(tag), text)
     }
 
     pub fn description(&self, tag: Tag, most_bytes: usize) -> Option<Vec<u8>> {

@@ -33,9 +33,17 @@ pub struct Listed {
 }
 
 impl RemoteTally {
-    pub(crate) fn add(&mut self, listed: &Listed) {
+    pub(crate) fn count(&mut self, listed: &Listed) {
         self.packs += u64::from(listed.first.is_some());
         self.bytes += listed.object.bytes;
+    }
+}
+
+impl std::ops::Add for RemoteTally {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { packs: self.packs + other.packs, bytes: self.bytes + other.bytes }
     }
 }
 
@@ -59,13 +67,13 @@ impl Remote {
         let mut tallies = BTreeMap::<_, RemoteTally>::new();
         self.list(None)?
             .iter()
-            .for_each(|listed| tallies.entry(listed.tag).or_default().add(listed));
+            .for_each(|listed| tallies.entry(listed.tag).or_default().count(listed));
         Ok(tallies)
     }
 
     pub fn delete(&self, doomed: Vec<Listed>) -> Result<RemoteTally> {
         let mut tally = RemoteTally::default();
-        doomed.iter().for_each(|listed| tally.add(listed));
+        doomed.iter().for_each(|listed| tally.count(listed));
         let names: Vec<_> = doomed.into_iter().map(|listed| listed.object.name).collect();
         self.link.backend.delete(&names).map_err(|fault| self.link.error("delete from", fault))?;
         *self.known.lock() = Default::default();

@@ -89,8 +89,7 @@ impl Remote {
             let firsts: Vec<_> = path[start + 1..end].iter().map(|pack| pack.first()).collect();
             let added = end.saturating_sub(new.max(start + 1));
             if added > 2 || (added > 0 && firsts.len() == ROUTE_PACKS) {
-                let route = firsts.as_bytes().to_vec().into();
-                self.link.write(&route_name(path[start].first()), &[route], true)?;
+                self.link.write_hint(&route_name(path[start].first()), firsts.as_bytes().into())?;
             }
         }
         Ok(())

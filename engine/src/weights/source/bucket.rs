@@ -1,6 +1,6 @@
 //! Files in S3, Google Cloud Storage or Azure Blob Storage.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -10,73 +10,83 @@ use object_store::{GetOptions, ObjectMeta, ObjectStore, ObjectStoreExt};
 
 use super::network::{Network, Refusal, promptly, receive};
 use super::{File, Listing, MAX_INDEX_BYTES, REQUESTS, Reader, SUFFIX, Source, failure};
+use crate::Result;
 use crate::io::backend::cloud;
-use crate::io::{Os, System, in_parallel};
-use crate::{Error, Result};
+use crate::io::in_parallel;
 
-/// What holds weights, and so is no companion of them.
-const WEIGHT_SUFFIXES: [&str; 8] =
-    [SUFFIX, ".bin", ".pt", ".pth", ".tensors", ".gguf", ".onnx", ".h5"];
-
-struct Bucket {
-    url: String,
+pub struct Bucket {
+    pub url: String,
     store: Arc<dyn ObjectStore>,
     prefix: Key,
     network: Network,
 }
 
-struct Object {
+pub struct Object {
     bucket: Arc<Bucket>,
-    label: String,
-    meta: ObjectMeta,
+    /// Its path within the model's folder.
+    pub name: String,
+    pub label: String,
+    pub meta: ObjectMeta,
 }
 
 impl Bucket {
-    fn open(url: &str) -> Result<Arc<Self>> {
+    pub fn open(url: &str) -> Result<Arc<Self>> {
         let (store, prefix) = cloud::open(url)?;
         let url = url.trim_end_matches('/').to_owned();
         Ok(Arc::new(Self { network: Network::start(&url)?, url, store, prefix }))
     }
 
-    /// The client has repeated what is worth repeating.
     fn refusal(&self, error: &object_store::Error) -> Refusal {
-        Refusal::Final(match error {
-            object_store::Error::Precondition { .. } => "it changed while it was in use".into(),
-            _ => cloud::explain(&self.url, error),
-        })
+        let why = cloud::explain(&self.url, error);
+        match (error, cloud::status(error).and_then(|it| it.get(..3)?.parse().ok())) {
+            (object_store::Error::Precondition { .. }, _) => {
+                Refusal::Final("it changed while it was in use".into())
+            }
+            (_, Some(408 | 429 | 500..600u16)) => Refusal::Busy(why),
+            // Before that, the tries that the client has made itself are enough.
+            (object_store::Error::Generic { .. }, None) if self.network.has_worked() => {
+                Refusal::Passing(why)
+            }
+            _ => Refusal::Final(why),
+        }
     }
 
-    fn folder(self: &Arc<Self>) -> Result<Vec<Object>> {
+    fn key(&self, name: &str) -> Key {
+        self.prefix.parts().chain(Key::from(name).parts()).collect()
+    }
+
+    /// The objects in `inner`, which is empty for the model's own folder.
+    pub fn folder(self: &Arc<Self>, inner: &str) -> Result<Vec<Object>> {
+        let key = self.key(inner);
         let listed = self.network.insist(&self.url, async |_| {
-            let listed = promptly(self.store.list_with_delimiter(Some(&self.prefix))).await?;
+            let listed = promptly(self.store.list_with_delimiter(Some(&key))).await?;
             listed.map_err(|error| self.refusal(&error))
         })?;
         let object = |meta: ObjectMeta| {
-            let label = format!("{}/{}", self.url, meta.location.filename()?);
-            (meta.location != self.prefix).then(|| Object { bucket: self.clone(), label, meta })
+            let name = Path::new(inner).join(meta.location.filename()?).display().to_string();
+            let (bucket, label) = (self.clone(), format!("{}/{name}", self.url));
+            (meta.location != key).then_some(Object { bucket, name, label, meta })
         };
         Ok(listed.objects.into_iter().filter_map(object).collect())
     }
 
-    fn object(self: &Arc<Self>, label: String, key: &Key) -> Result<Object> {
+    /// One object, or with no `name` the one that the URL names.
+    fn object(self: &Arc<Self>, name: &str) -> Result<Object> {
+        let label = format!("{}/{name}", self.url).trim_end_matches('/').to_owned();
         let meta = self.network.insist(&label, async |_| {
-            promptly(self.store.head(key)).await?.map_err(|error| self.refusal(&error))
+            promptly(self.store.head(&self.key(name))).await?.map_err(|error| self.refusal(&error))
         })?;
-        Ok(Object { bucket: self.clone(), label, meta })
-    }
-
-    fn child(self: &Arc<Self>, name: &str) -> Result<Object> {
-        let key = self.prefix.parts().chain(Key::from(name).parts()).collect();
-        self.object(format!("{}/{name}", self.url), &key)
+        Ok(Object { bucket: self.clone(), name: name.into(), label, meta })
     }
 }
 
 impl Object {
-    fn name(&self) -> &str {
-        self.meta.location.filename().unwrap_or_default()
+    /// A listed object as a read sees it: a listing may spell an ETag otherwise.
+    pub fn current(&self) -> Result<Self> {
+        self.bucket.object(&self.name)
     }
 
-    fn read_whole(&self) -> Result<Vec<u8>> {
+    pub fn read_whole(&self) -> Result<Vec<u8>> {
         if self.meta.size > MAX_INDEX_BYTES {
             return Err(failure(&self.label, "it is too large for anything but weights"));
         }
@@ -101,7 +111,7 @@ impl Object {
 
 impl Reader for Object {
     fn read_unless(&self, abandoned: &AtomicBool, offset: u64, out: &mut [u8]) -> Result<()> {
-        let Self { bucket, label, meta } = self;
+        let Self { bucket, label, meta, .. } = self;
         bucket.network.insist_unless(abandoned, label, async |filled| {
             let options = GetOptions {
                 range: Some((offset + *filled as u64..offset + out.len() as u64).into()),
@@ -124,37 +134,11 @@ impl Reader for Object {
 pub fn list(source: &Source) -> Result<Listing> {
     let bucket = Bucket::open(&source.location)?;
     let objects = if bucket.url.ends_with(SUFFIX) {
-        vec![bucket.object(bucket.url.clone(), &bucket.prefix)?]
+        vec![bucket.object("")?]
     } else {
-        let names = bucket.folder()?.iter().map(|object| object.name().to_owned()).collect();
-        let chosen = source.choose(names, |index| bucket.child(index)?.read_whole())?;
-        // A listing may spell an ETag otherwise than a read does.
-        in_parallel(REQUESTS, &chosen, |name| bucket.child(name))?
+        let names = bucket.folder("")?.into_iter().map(|object| object.name).collect();
+        let chosen = source.choose(names, |index| bucket.object(index)?.read_whole())?;
+        in_parallel(REQUESTS, &chosen, |name| bucket.object(name))?
     };
-    Ok(Listing::new(bucket.url.clone(), objects.into_iter().map(Object::into_file).collect()))
-}
-
-pub fn copy_companions(url: &str, parent: &Path) -> Result<PathBuf> {
-    let bucket = Bucket::open(url)?;
-    let mut objects = bucket.folder()?;
-    objects.retain(|object| {
-        object.meta.size <= MAX_INDEX_BYTES
-            && !WEIGHT_SUFFIXES.iter().any(|suffix| object.name().ends_with(suffix))
-    });
-    if objects.is_empty() {
-        return Err(Error::Invalid(format!("{url} holds no config: name the model's folder")));
-    }
-    // Each version has its own folder, so a running server's files never change.
-    let versions: Vec<_> = objects.iter().map(|object| &object.meta).collect();
-    let hash = blake3::hash(format!("{} {versions:?}", bucket.url).as_bytes());
-    let folder = parent.join(format!("{}.rewarm-config", &hash.to_hex()[..16]));
-    let directory = Os.directory(&folder, true).map_err(Error::io("make", &folder))?;
-    let _ = directory.remove_drafts();
-    objects.retain(|object| !folder.join(object.name()).exists());
-    in_parallel(REQUESTS, &objects, |object| {
-        let (name, bytes) = (object.name(), bucket.child(object.name())?.read_whole()?);
-        let written = directory.publish_once(name, &mut |out| out.write_all(&bytes));
-        written.map_err(Error::io("write", &folder.join(name)))
-    })?;
-    Ok(folder)
+    Ok(Listing::new(objects.into_iter().map(Object::into_file).collect()))
 }

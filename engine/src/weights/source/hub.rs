@@ -6,7 +6,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::hub_client::{Client, Entry, HubFile};
-use super::{File, Listing, MAX_INDEX_BYTES, REQUESTS, Reader, Source, failure, local};
+use super::{
+    CONSOLIDATED, File, Listing, MAX_INDEX_BYTES, REQUESTS, Reader, Source, failure, local,
+};
 use crate::Result;
 use crate::io::backend::cloud::variable;
 use crate::io::{Directory, in_parallel};
@@ -61,14 +63,14 @@ fn resolve(
     revision: &str,
     memo_dir: &dyn Directory,
 ) -> Result<Snapshot> {
-    let subject = |revision: &str| {
-        format!(
-            "{} {} {revision} {}",
-            client.endpoint, source.location, source.prefers_consolidated
-        )
+    let memo = |revision: &str, prefers_consolidated: bool| {
+        let (endpoint, id) = (&client.endpoint, &source.location);
+        let subject = format!("{endpoint} {id} {revision} {prefers_consolidated}");
+        Memo::about(memo_dir, "rewarm hub listing 1", &subject)
     };
-    let memo = |revision: &str| Memo::about(memo_dir, "rewarm hub listing 1", &subject(revision));
-    let recall = |revision: &str| serde_json::from_slice(&memo(revision).recall()?).ok();
+    let recall = |revision: &str| {
+        serde_json::from_slice(&memo(revision, source.prefers_consolidated).recall()?).ok()
+    };
     if (is_commit(revision) || client.is_offline)
         && let Some(snapshot) = recall(revision)
     {
@@ -78,6 +80,7 @@ fn resolve(
     if !is_commit(&commit) {
         return Err(failure(&source.location, "the hub named no commit for it"));
     }
+    let has_choice = names.iter().any(|name| name.starts_with(CONSOLIDATED));
     let read_index = |name: &str| {
         let entry = client.describe(&commit, name)?;
         let mut text = vec![0; entry.size_bytes.min(MAX_INDEX_BYTES) as usize];
@@ -94,7 +97,11 @@ fn resolve(
         }
     };
     let text = serde_json::to_vec(&snapshot).expect("strings are valid JSON");
-    [revision, &snapshot.commit].into_iter().for_each(|revision| memo(revision).remember(&text));
+    for prefers in [false, true] {
+        if !has_choice || prefers == source.prefers_consolidated {
+            [revision, &snapshot.commit].iter().for_each(|it| memo(it, prefers).remember(&text));
+        }
+    }
     Ok(snapshot)
 }
 
@@ -118,7 +125,7 @@ pub fn list(source: &Source, memo_dir: &dyn Directory) -> Result<Listing> {
             reader: Arc::new(reader),
         }
     };
-    let mut listing = Listing::new(id.clone(), snapshot.entries.iter().map(file).collect());
+    let mut listing = Listing::new(snapshot.entries.iter().map(file).collect());
     listing.downloaded = downloaded(id, &snapshot);
     listing.info.insert("commit".into(), snapshot.commit);
     Ok(listing)

@@ -69,7 +69,7 @@ fn refusal(status: StatusCode) -> Refusal {
             "it is no local path, and the hub answered {status}: check the name and the revision, \
              and set HF_TOKEN if the model is private or gated"
         )),
-        408 | 429 | 500.. => Refusal::Passing(format!("the hub answered {status}")),
+        408 | 429 | 500.. => Refusal::Busy(format!("the hub answered {status}")),
         _ => Refusal::Final(format!("the hub answered {status}")),
     }
 }

@@ -6,7 +6,7 @@ use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
@@ -25,8 +25,8 @@ struct Local {
     direct: Option<std::fs::File>,
 }
 
-pub fn list(source: &Source, path: &Path) -> Result<Listing> {
-    let path = std::path::absolute(path).map_err(Error::io("find", path))?;
+pub fn list(source: &Source) -> Result<Listing> {
+    let path = PathBuf::from(&source.location);
     let paths = if path.is_dir() {
         let name = |entry: std::fs::DirEntry| entry.file_name().to_string_lossy().into_owned();
         let names: std::io::Result<Vec<_>> =
@@ -46,7 +46,7 @@ pub fn list(source: &Source, path: &Path) -> Result<Listing> {
     } else {
         vec![path.clone()]
     };
-    Ok(Listing::new(path.display().to_string(), open(&paths)?))
+    Ok(Listing::new(open(&paths)?))
 }
 
 /// Opens `paths`, and returns once any further write must show in their timestamps.

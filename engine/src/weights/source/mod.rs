@@ -1,6 +1,7 @@
 //! Where a model comes from, and which version of it is there now.
 
 mod bucket;
+mod companions;
 mod hub;
 mod hub_client;
 mod local;
@@ -14,9 +15,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use crate::io::{Directory, PAGE_BYTES};
+use crate::store::settings::expand_home;
 use crate::{Error, Result};
 
 const SUFFIX: &str = ".safetensors";
+const CONSOLIDATED: &str = "consolidated";
 const MAX_INDEX_BYTES: u64 = 256 << 20;
 const MAX_FILES: usize = 1 << 16;
 /// How many files are asked about at once.
@@ -80,8 +83,8 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    fn new(source: String, files: Vec<File>) -> Self {
-        Self { files, downloaded: None, info: [("source".into(), source)].into() }
+    fn new(files: Vec<File>) -> Self {
+        Self { files, downloaded: None, info: BTreeMap::new() }
     }
 }
 
@@ -112,25 +115,42 @@ impl Source {
     }
 
     /// Copies the small files beside the weights of a model in an object store, such as its config
-    /// and its tokenizer, into a folder under `parent`, and returns that.
+    /// and its tokenizer, into a folder under `parent`, and returns that. It stays at least
+    /// until this process ends.
     pub fn copy_companions(&self, parent: &Path) -> Result<PathBuf> {
-        bucket::copy_companions(&self.location, parent)
+        companions::copy(&self.location, parent)
+    }
+
+    /// Its location in one spelling, however it was typed. A path becomes absolute.
+    pub fn name(&self) -> Result<String> {
+        let (location, trimmed) = (&self.location, self.location.trim_end_matches('/'));
+        let path = Path::new(location.strip_prefix("file://").unwrap_or(location));
+        if self.is_in_bucket() || !path.exists() && hub::is_model_id(trimmed) {
+            return Ok(trimmed.into());
+        }
+        if location.is_empty() || path.to_string_lossy().contains("://") {
+            let wanted = "name a file, a folder, a Hugging Face model by its id (owner/name, not its \
+                          web address), or an s3://, gs:// or az:// URL";
+            return Err(Error::Invalid(wanted.into()));
+        }
+        let path =
+            std::path::absolute(expand_home(path.into())?).map_err(Error::io("find", path))?;
+        Ok(path.components().collect::<PathBuf>().display().to_string())
     }
 
     pub(super) fn list(&self, memo_dir: &dyn Directory) -> Result<Listing> {
-        let location = &self.location;
-        let path = Path::new(location.strip_prefix("file://").unwrap_or(location));
-        if self.is_in_bucket() {
-            bucket::list(self)
-        } else if !path.exists() && hub::is_model_id(location) {
-            hub::list(self, memo_dir)
-        } else if location.is_empty() || path.to_string_lossy().contains("://") {
-            let wanted = "name a file, a folder, a Hugging Face model by its id (owner/name, not its \
-                          web address), or an s3://, gs:// or az:// URL";
-            Err(Error::Invalid(wanted.into()))
-        } else {
-            local::list(self, path)
+        let source = Self { location: self.name()?, ..self.clone() };
+        let is_on_hub = hub::is_model_id(&source.location);
+        if let Some(revision) = self.revision.as_ref().filter(|it| !is_on_hub && *it != "main") {
+            tracing::warn!("{} is not on the hub, so it has no revision {revision}", self.location);
         }
+        let mut listing = match is_on_hub {
+            true => hub::list(&source, memo_dir),
+            false if source.is_in_bucket() => bucket::list(&source),
+            false => local::list(&source),
+        }?;
+        listing.info.insert("source".into(), source.location);
+        Ok(listing)
     }
 
     /// Which files make up the checkpoint, given the `names` in its folder.
@@ -148,7 +168,7 @@ impl Source {
             name.ends_with(SUFFIX) && !name.contains('/') && !name.starts_with('.')
         };
         let (consolidated, others): (BTreeSet<_>, BTreeSet<_>) =
-            names.iter().filter(is_weights).partition(|name| name.starts_with("consolidated"));
+            names.iter().filter(is_weights).partition(|name| name.starts_with(CONSOLIDATED));
         let (files, index) =
             if !consolidated.is_empty() && (self.prefers_consolidated || others.is_empty()) {
                 (consolidated, "consolidated.safetensors.index.json")

@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
@@ -17,6 +17,9 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// How often a request is made while none brings a byte. The pause between them doubles.
 const ATTEMPTS: u32 = 4;
 const FIRST_PAUSE: Duration = Duration::from_millis(200);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// It is made for at least this long, of a server that is busy or that has answered before.
+const OUTAGE: Duration = Duration::from_secs(60);
 /// How soon a request notices that it has been abandoned.
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -24,12 +27,15 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(50);
 pub enum Refusal {
     /// It may work the next time.
     Passing(String),
+    /// The server is there, and throttles or fails.
+    Busy(String),
     Final(String),
 }
 
 pub struct Network {
     runtime: Option<Runtime>,
     process: u32,
+    has_worked: AtomicBool,
 }
 
 /// Awaits `step` within the deadline.
@@ -60,7 +66,12 @@ impl Network {
         let mut builder = Builder::new_multi_thread();
         builder.worker_threads(crate::machine::worker_threads()).thread_name("rewarm-source");
         let runtime = builder.enable_all().build().map_err(|cause| failure(label, cause))?;
-        Ok(Self { runtime: Some(runtime), process: std::process::id() })
+        Ok(Self { runtime: Some(runtime), process: std::process::id(), has_worked: false.into() })
+    }
+
+    /// Whether any request has.
+    pub fn has_worked(&self) -> bool {
+        self.has_worked.load(Ordering::Relaxed)
     }
 
     /// Makes `request` until it works. An attempt that raises its argument has made progress.
@@ -81,7 +92,7 @@ impl Network {
     ) -> Result<T> {
         let runtime = self.runtime.as_ref().expect("it is taken only by `drop`");
         runtime.block_on(async {
-            let mut attempts = pin!(repeat(request));
+            let mut attempts = pin!(self.repeat(request));
             while !abandoned.load(Ordering::Relaxed) {
                 if let Ok(outcome) = timeout(WATCH_INTERVAL, &mut attempts).await {
                     return outcome.map_err(|why| failure(label, why));
@@ -90,22 +101,34 @@ impl Network {
             Err(Error::Closed)
         })
     }
-}
 
-async fn repeat<T>(
-    mut request: impl AsyncFnMut(&mut usize) -> Result<T, Refusal>,
-) -> Result<T, String> {
-    let (mut progress, mut failures) = (0, 0);
-    loop {
-        let before = progress;
-        match request(&mut progress).await {
-            Ok(value) => return Ok(value),
-            Err(Refusal::Passing(_)) if progress > before => failures = 0,
-            Err(Refusal::Passing(_)) if failures + 1 < ATTEMPTS => {
-                sleep(FIRST_PAUSE * (1 << failures)).await;
-                failures += 1;
+    async fn repeat<T>(
+        &self,
+        mut request: impl AsyncFnMut(&mut usize) -> Result<T, Refusal>,
+    ) -> Result<T, String> {
+        let (mut progress, mut failures, mut since) = (0, 0, Instant::now());
+        loop {
+            let before = progress;
+            let (why, is_there) = match request(&mut progress).await {
+                Ok(value) => {
+                    self.has_worked.store(true, Ordering::Relaxed);
+                    return Ok(value);
+                }
+                Err(Refusal::Final(why)) => return Err(why),
+                Err(Refusal::Passing(why)) => (why, self.has_worked()),
+                Err(Refusal::Busy(why)) => (why, true),
+            };
+            if progress > before {
+                (failures, since) = (0, Instant::now());
+                continue;
             }
-            Err(Refusal::Passing(why) | Refusal::Final(why)) => return Err(why),
+            if failures + 1 >= ATTEMPTS && !(is_there && since.elapsed() < OUTAGE) {
+                return Err(why);
+            }
+            // Hosts that were refused together must not all come back together.
+            let pause = LONGEST_PAUSE.min(FIRST_PAUSE * (1 << failures.min(8)));
+            sleep(pause.mul_f64(0.5 + fastrand::f64())).await;
+            failures += 1;
         }
     }
 }
