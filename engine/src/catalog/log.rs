@@ -29,6 +29,10 @@ pub trait Generation: Send + Sync {
     fn read_cached(&self, cursor: &mut u64, out: &mut Vec<u8>) -> Result<Tail> {
         self.read(cursor, out)
     }
+    /// Its length, if that is large enough to matter and can be had.
+    fn size_bytes(&self) -> Option<u64> {
+        None
+    }
     /// Makes what was appended durable, if the medium can.
     fn sync(&self) -> Result<()>;
 }

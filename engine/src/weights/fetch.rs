@@ -1,6 +1,7 @@
 //! One batch: from this host's tiers, else from the pushed copy, else from the source.
 #![allow(unsafe_code)]
 
+use std::cell::OnceCell;
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
@@ -17,6 +18,8 @@ use crate::{Blocks, Error, Namespace, Result, Span, TierKind, codec};
 
 /// A batch, with the rest of its first and last pages.
 pub const BUFFER_BYTES: usize = BATCH_BYTES + 2 * PAGE_BYTES;
+/// How many bytes of a batch the page cache is asked about.
+const SAMPLES: usize = 3;
 
 /// A piece, and its destination if it has one.
 #[derive(Clone, Copy)]
@@ -36,6 +39,7 @@ pub struct Fetch<'a> {
     buffer: &'a mut [u8],
     /// Whether another load of the model is under way on this host.
     has_company: bool,
+    is_in_page_cache: OnceCell<bool>,
 }
 
 fn runs(wants: &[Want]) -> impl Iterator<Item = &[Want]> {
@@ -59,7 +63,8 @@ impl<'a> Fetch<'a> {
         // What this host holds has been checked, and what the remote holds has not.
         let namespace = namespace.reading_remote(false);
         let file = &model.files[batch.file];
-        Self { load, model, namespace, index, batch, file, buffer, has_company }
+        let is_in_page_cache = OnceCell::new();
+        Self { load, model, namespace, index, batch, file, buffer, has_company, is_in_page_cache }
     }
 
     /// # Safety
@@ -104,10 +109,13 @@ impl<'a> Fetch<'a> {
 
     /// Whether a read through the page cache is, or will serve, more than a read of the disk.
     fn shares_pages(&self) -> bool {
-        // Not a fixed byte, which an earlier load's question may have brought in.
-        let sample = fastrand::u64(self.batch.bytes.clone());
+        // Not fixed bytes, which an earlier load's question may have brought in. A fast disk may
+        // even answer one before the question has returned.
+        let is_cached = |_| self.file.reader.is_in_memory(fastrand::u64(self.batch.bytes.clone()));
         let is_shared = self.has_company && self.load.aim != Aim::Lift;
-        self.load.aim == Aim::ReadAhead || is_shared || self.file.reader.is_in_memory(sample)
+        self.load.aim == Aim::ReadAhead
+            || is_shared
+            || *self.is_in_page_cache.get_or_init(|| (0..SAMPLES).all(is_cached))
     }
 
     /// The ways that need no buffer of ours. `None` if neither works.

@@ -136,7 +136,10 @@ impl Ledger {
                 catalog.live = true;
                 return Ok(follower);
             }
-            fresh.table.reserve(events.min(1 << 24) as usize);
+            // A generation is replaced once it has two events for each entry.
+            let logged = follower.generation.size_bytes().unwrap_or(0) / EVENT_BYTES as u64;
+            let least = logged.saturating_sub(self.slack_events as u64) / 2;
+            fresh.table.reserve(events.max(least).min(1 << 24) as usize);
         }
         // Built aside, since space is freed by what the catalog says: it must never be partial.
         let fresh = RwLock::new(fresh);

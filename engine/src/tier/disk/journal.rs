@@ -83,6 +83,10 @@ impl Generation for JournalFile {
         })
     }
 
+    fn size_bytes(&self) -> Option<u64> {
+        self.file.status().ok().map(|status| status.bytes)
+    }
+
     fn sync(&self) -> Result<()> {
         self.file.sync()
     }
