@@ -25,6 +25,7 @@ __all__ = [
     "Transfer",
     "Watch",
     "__version__",
+    "fault_in",
     "prefer_huge_pages",
     "run_command",
 ]
@@ -313,6 +314,9 @@ class Load:
 
     def close(self) -> None:
         """Stops, and waits until nothing touches the destinations."""
+
+def fault_in(spans: list[tuple[int, int]]) -> None:
+    """Faults in writable host memory, which the caller keeps alive and may be filling."""
 
 def prefer_huge_pages(address: int, size_bytes: int) -> None:
     """Asks for huge pages under host memory that weights are about to fill."""

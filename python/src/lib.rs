@@ -29,6 +29,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<advice::Advisor>()?;
     module.add_class::<advice::Restore>()?;
     module.add_class::<advice::Watch>()?;
+    module.add_function(wrap_pyfunction!(weights::fault_in, module)?)?;
     module.add_function(wrap_pyfunction!(weights::prefer_huge_pages, module)?)?;
     module.add_class::<fragments::Fragments>()?;
     module.add_class::<namespace::Namespace>()?;

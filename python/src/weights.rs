@@ -43,6 +43,15 @@ pub fn prefer_huge_pages(address: usize, size_bytes: usize) {
     rewarm::io::prefer_huge_pages(Span { address, bytes: size_bytes });
 }
 
+/// Faults in writable host memory, which the caller keeps alive and may be filling. No byte changes.
+#[pyfunction]
+#[allow(unsafe_code)]
+pub fn fault_in(py: Python<'_>, spans: Vec<(usize, usize)>) {
+    // SAFETY: the caller vouches for the memory.
+    let touch = |(address, bytes)| unsafe { rewarm::io::fault_in(Span { address, bytes }) };
+    py.detach(|| spans.into_iter().for_each(touch));
+}
+
 /// A model's safetensors files, as they were when they were opened.
 #[pyclass(frozen, module = "rewarm")]
 pub struct Checkpoint {

@@ -12,7 +12,7 @@ LAYERS = [
     "jobs metrics",
     "identity",
     "config",
-    "hooks log",
+    "hooks log pages",
 ]
 DEPTHS = {part: depth for depth, line in enumerate(LAYERS) for part in line.split()}
 

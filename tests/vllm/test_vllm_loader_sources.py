@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from vllm.config import LoadConfig
 
 import rewarm
+from rewarm.vllm import pages
 from rewarm.vllm.loader import RewarmLoader
 
 sys.path.append(str(Path(__file__).parents[1] / "weights"))
@@ -97,6 +98,13 @@ def test_parameters_on_the_host_ask_for_huge_pages(tmp_path, store_dir):
     model.append(torch.empty(16 << 20, device="meta"))
     load(save(tmp_path / "source", 1), store_dir, model=model)
     assert "hg" in flags_of_mapping(model[0].data_ptr() + model[0].nbytes // 2)
+
+
+def test_faulting_in_parameters_changes_none_of_their_bytes():
+    model = torch.nn.ParameterList([torch.empty(16 << 20), torch.full([4 << 20], -1.5)])
+    with pages.filling(model), torch.no_grad():
+        model[0].fill_(0.1)
+    assert (model[0] == 0.1).all() and (model[1] == -1.5).all()
 
 
 def flags_of_mapping(address):

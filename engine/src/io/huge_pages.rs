@@ -2,9 +2,11 @@
 #![allow(unsafe_code)]
 
 use std::ptr::NonNull;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use allocator_api2::alloc::{AllocError, Allocator, Global, Layout};
 
+use super::HUGE_PAGE_BYTES;
 use crate::Span;
 
 /// From this size on, a last huge page that is hardly used wastes little.
@@ -17,6 +19,21 @@ pub fn prefer_huge_pages(memory: Span) {
     let start = memory.address - memory.address % rustix::param::page_size();
     // SAFETY: this advice changes no byte, and the kernel refuses it where nothing is mapped.
     unsafe { libc::madvise(start as *mut _, memory.end() - start, libc::MADV_HUGEPAGE) };
+}
+
+/// Faults in the huge pages of `memory`, while another thread may be filling it. `madvise` would
+/// hold the lock that the process's every `mmap` needs.
+///
+/// # Safety
+/// `memory` is writable.
+pub unsafe fn fault_in(memory: Span) {
+    let first = memory.address.next_multiple_of(HUGE_PAGE_BYTES);
+    for address in (first..memory.end()).step_by(HUGE_PAGE_BYTES) {
+        // Hidden, or the compiler would make a plain read of it.
+        let nothing = std::hint::black_box(0);
+        // SAFETY: the byte is writable, and is written back as it was in one atomic step.
+        unsafe { AtomicU8::from_ptr(address as *mut u8) }.fetch_or(nothing, Ordering::Relaxed);
+    }
 }
 
 /// The global allocator, with huge pages for what is large.

@@ -29,7 +29,7 @@ pub use backend::{Backend, Fault, Object};
 pub(crate) use errand::Errand;
 pub use files::{Abilities, Access, Directory, File, Owners, PAGE_BYTES, Room, Status};
 pub(crate) use huge_pages::HugePages;
-pub use huge_pages::prefer_huge_pages;
+pub use huge_pages::{fault_in, prefer_huge_pages};
 pub(crate) use mapping::HUGE_PAGE_BYTES;
 pub use mapping::Mapping;
 pub use os::Os;

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import os
 import re
 import tempfile
 import time
@@ -19,7 +18,7 @@ from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 from vllm.model_executor.models.utils import PPMissingLayer
 
 import rewarm
-from rewarm._native import prefer_huge_pages
+from rewarm.vllm import pages
 from rewarm.vllm.config.nesting import own_config
 from rewarm.vllm.config.settings import open_store
 from rewarm.vllm.identity import provenance
@@ -29,7 +28,6 @@ from rewarm.weights import Weights
 _Tensors = Generator[tuple[str, torch.Tensor], None, None]
 # A stream's read-ahead, with room to spare.
 _AHEAD_BYTES = 1 << 30
-_FEW_CORES = 3
 _SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})/?$")
 
 # The weights of each part of each model. They stay open so that nothing evicts them.
@@ -68,19 +66,10 @@ class RewarmLoader(DefaultModelLoader):
 
     def get_all_weights(self, model_config: ModelConfig, model: torch.nn.Module) -> _Tensors:
         self._model = model
-        for parameter in model.parameters():
-            # Other kinds, such as torchao's, have no plain memory of their own.
-            is_plain = type(data := parameter.data) is torch.Tensor and data.layout is torch.strided
-            if is_plain and data.is_cpu:
-                prefer_huge_pages(data.data_ptr(), data.nbytes)
-        threads = torch.get_num_threads()
         try:
-            # PyTorch's threads spin while they wait for each other, on the cores that we decode on.
-            if len(os.sched_getaffinity(0)) <= _FEW_CORES:
-                torch.set_num_threads(1)
-            yield from super().get_all_weights(model_config, model)
+            with pages.filling(model):
+                yield from super().get_all_weights(model_config, model)
         finally:
-            torch.set_num_threads(threads)
             self._model = None
 
     def _get_weights_iterator(self, source: DefaultModelLoader.Source) -> _Tensors:
