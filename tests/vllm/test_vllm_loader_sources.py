@@ -107,6 +107,19 @@ def test_faulting_in_parameters_changes_none_of_their_bytes():
     assert (model[0] == 0.1).all() and (model[1] == -1.5).all()
 
 
+def test_few_cores_copy_on_one_thread_though_vllm_has_fixed_the_count(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {0, 1})
+    monkeypatch.setattr("torch.set_num_threads", lambda _: None)
+    before = torch.get_num_threads()
+    try:
+        torch._C.set_num_threads(2)
+        with pages.filling(torch.nn.Module()):
+            assert torch.get_num_threads() == 1
+        assert torch.get_num_threads() == 2
+    finally:
+        torch._C.set_num_threads(before)
+
+
 def flags_of_mapping(address):
     is_inside = False
     for first, *rest in map(str.split, Path("/proc/self/smaps").read_text().splitlines()):

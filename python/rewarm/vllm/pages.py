@@ -26,13 +26,17 @@ def filling(model: torch.nn.Module) -> Iterator[None]:
     del plain, on_host
     helper.start()
     threads = torch.get_num_threads()
+    is_cramped = 1 < threads <= _FEW_CORES and len(os.sched_getaffinity(0)) <= _FEW_CORES
     try:
         # PyTorch's threads spin while they wait for each other, on the cores that we decode on.
-        if len(os.sched_getaffinity(0)) <= _FEW_CORES:
-            torch.set_num_threads(1)
+        # vLLM's CPU worker makes `torch.set_num_threads` do nothing, so that the count stays as
+        # it has bound it. It is the same again afterwards.
+        if is_cramped:
+            torch._C.set_num_threads(1)
         yield
     finally:
-        torch.set_num_threads(threads)
+        if is_cramped:
+            torch._C.set_num_threads(threads)
         helper.join()
 
 
