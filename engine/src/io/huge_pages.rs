@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 
 use allocator_api2::alloc::{AllocError, Allocator, Global, Layout};
 
-use super::HUGE_PAGE_BYTES;
+use super::{HUGE_PAGE_BYTES, PAGE_BYTES};
 use crate::Span;
 
 /// From this size on, a last huge page that is hardly used wastes little.
@@ -21,14 +21,16 @@ pub fn prefer_huge_pages(memory: Span) {
     unsafe { libc::madvise(start as *mut _, memory.end() - start, libc::MADV_HUGEPAGE) };
 }
 
-/// Faults in the huge pages of `memory`, while another thread may be filling it. `madvise` would
-/// hold the lock that the process's every `mmap` needs.
+/// Faults in `memory` that prefers huge pages, while another thread may be filling it.
+/// `madvise` would hold the lock that the process's every `mmap` needs.
 ///
 /// # Safety
 /// `memory` is writable.
 pub unsafe fn fault_in(memory: Span) {
-    let first = memory.address.next_multiple_of(HUGE_PAGE_BYTES);
-    for address in (first..memory.end()).step_by(HUGE_PAGE_BYTES) {
+    let first = memory.address.next_multiple_of(HUGE_PAGE_BYTES).min(memory.end());
+    let last = first.max(memory.end() - memory.end() % HUGE_PAGE_BYTES);
+    let edges = [memory.address..first, last..memory.end()].map(|it| it.step_by(PAGE_BYTES));
+    for address in (first..last).step_by(HUGE_PAGE_BYTES).chain(edges.into_iter().flatten()) {
         // Hidden, or the compiler would make a plain read of it.
         let nothing = std::hint::black_box(0);
         // SAFETY: the byte is writable, and is written back as it was in one atomic step.

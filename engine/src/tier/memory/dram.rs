@@ -2,8 +2,7 @@
 
 use std::io::Result;
 use std::ops::Range;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Once};
 
 use super::pool::{Pool, log_offset};
 use super::{Medium, MemoryTier, Placed};
@@ -17,18 +16,18 @@ pub type Dram = MemoryTier<Shared>;
 
 pub struct Shared {
     pool: Pool,
-    /// Which huge pages this process has backed and mapped.
-    populated: Vec<AtomicBool>,
+    /// Which huge pages this process has backed and mapped. Threads wait for each other, since
+    /// a page that is being written cannot be collapsed.
+    populated: Vec<Once>,
 }
 
 impl Shared {
     fn populate(&self, range: Range<usize>) {
         for page in range.start / HUGE_PAGE_BYTES..range.end.div_ceil(HUGE_PAGE_BYTES) {
-            let is_done = &self.populated[page];
-            if !is_done.load(Ordering::Relaxed) && !is_done.swap(true, Ordering::Relaxed) {
+            self.populated[page].call_once(|| {
                 let end = ((page + 1) * HUGE_PAGE_BYTES).min(self.pool.budget_bytes as usize);
                 self.pool.mapping.populate(page * HUGE_PAGE_BYTES..end);
-            }
+            });
         }
     }
 }
@@ -75,7 +74,7 @@ impl Dram {
         let budget_bytes = pool.budget_bytes;
         let log = (pool.mapping.clone(), log_offset(budget_bytes));
         let pages = (budget_bytes as usize).div_ceil(HUGE_PAGE_BYTES);
-        let populated = (0..pages).map(|_| AtomicBool::new(false)).collect();
+        let populated = (0..pages).map(|_| Once::new()).collect();
         Self::over(Shared { pool, populated }, log, budget_bytes, system)
     }
 
