@@ -34,7 +34,7 @@ pub use transfer::Transfer;
 pub use watch::Watch;
 
 use crate::codec::Dtype;
-use crate::io::{Deadlines, Directory, Errand, Threads, patient};
+use crate::io::{Deadlines, Directory, Errand, Threads, patient, process_id};
 use crate::record::identity::NamespaceId;
 use crate::sync::RwLock;
 use crate::sync::channel::{self, Sender};
@@ -89,7 +89,7 @@ impl Store {
         }
         let running =
             Running { engine, _stop_upkeep: stop_upkeep, await_threads: Box::new(await_threads) };
-        Ok(Self(Arc::new(Handle { running: Some(running).into(), process: std::process::id() })))
+        Ok(Self(Arc::new(Handle { running: Some(running).into(), process: process_id() })))
     }
 
     /// The blocks called `name`. `dtype` steers the codec, and is no part of their identity.
@@ -172,7 +172,7 @@ impl Store {
 
 impl Handle {
     fn is_forked(&self) -> bool {
-        std::process::id() != self.process
+        process_id() != self.process
     }
 
     fn close(&self) -> Result<()> {

@@ -4,7 +4,7 @@ use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::io::Alarm;
+use crate::io::{Alarm, process_id};
 use crate::sync::{Condvar, Instant, Mutex, MutexGuard};
 use crate::tier::Counter;
 use crate::{Error, Result};
@@ -69,7 +69,7 @@ impl Progress {
             patience,
             on_stall,
             stalls,
-            process: std::process::id(),
+            process: process_id(),
         })
     }
 
@@ -237,7 +237,7 @@ impl Transfer {
     }
 
     fn is_forked(&self) -> bool {
-        std::process::id() != self.0.process
+        process_id() != self.0.process
     }
 }
 
