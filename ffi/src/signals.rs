@@ -3,6 +3,7 @@
 use std::mem::MaybeUninit;
 
 use rewarm::Error;
+use rewarm::io::Caller;
 
 use crate::status::Result;
 
@@ -15,7 +16,9 @@ const FAULTS: [i32; 6] =
 /// Rust and Python ignore `SIGPIPE`, but it kills a C program whose remote hangs up. And a program
 /// that blocks `SIGTERM` to wait for it would lose it to any thread that does not.
 pub fn masked<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let caller = Caller::current();
     let work = || {
+        caller.adopt();
         let mut set = MaybeUninit::uninit();
         // SAFETY: the first call initialises the set.
         unsafe {

@@ -240,5 +240,6 @@ def test_a_pin_is_found_however_its_source_is_typed(store_dir, tmp_path, monkeyp
     folder = save_sharded(tmp_path / "model", shards=1, layers=1)
     report("pull", "~/model/", "--pin", "--dir", store_dir)
     shutil.rmtree(folder)
-    unpins = [report("pull", folder, "--unpin", "--dir", store_dir) for _ in range(2)]
+    monkeypatch.chdir(tmp_path)
+    unpins = [report("pull", it, "--unpin", "--dir", store_dir) for it in ("model", folder)]
     assert [unpin["was_pinned"] for unpin in unpins] == [True, False]

@@ -292,13 +292,14 @@ impl Gpu {
     ) -> Result<Vec<Vec<Frame>>> {
         let mut packer = Packer::new(values, out.len())?;
         let kernels = self.prepare(values.first().map(|value| value.fragments))?;
+        after.wait()?;
         // SAFETY: the caller vouches for the memory, and the lanes wait for their work.
-        after.guard(|| unsafe {
+        unsafe {
             match kernels {
-                Some(kernels) => kernels.capture(dtype, values, &mut packer, out),
-                None => self.plain.with(|lane| lane.capture(dtype, values, &mut packer, out)),
+                Some(kernels) => kernels.capture(dtype, values, &mut packer, out)?,
+                None => self.plain.with(|lane| lane.capture(dtype, values, &mut packer, out))?,
             }
-        })?;
+        }
         Ok(packer.into_frames())
     }
 }

@@ -186,7 +186,7 @@ impl Fence {
         Ok(Self { event, stream })
     }
 
-    /// Runs a transfer. If that fails, the caller's stream waits for all work that was abandoned, so
+    /// Runs a restore. If that fails, the caller's stream waits for all work that was abandoned, so
     /// a GPU that revives cannot overwrite what the caller puts in the same memory next.
     pub(super) fn guard<T>(&self, transfer: impl FnOnce() -> Result<T>) -> Result<T> {
         self.wait()?;
@@ -204,7 +204,7 @@ impl Fence {
 
     /// Waits on the host: work queued behind the caller's stream could not be taken back at a
     /// deadline, and would touch the caller's memory later.
-    fn wait(&self) -> Result<()> {
+    pub(super) fn wait(&self) -> Result<()> {
         let _entered = self.event.context.enter()?;
         self.event.reached_within(FENCE_DEADLINE)?.then_some(()).ok_or_else(|| {
             Error::Device(format!(

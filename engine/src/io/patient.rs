@@ -37,13 +37,34 @@ struct Watch {
 struct Patient<T: ?Sized> {
     inner: Arc<T>,
     watch: Arc<Watch>,
+    /// Dropped after `inner`.
+    _closer: Option<Closer>,
+}
+
+/// The last hold on a file. Closing one can wait for a server too.
+struct Closer(Option<Arc<dyn File>>, Arc<Watch>);
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        let (file, watch) = (self.0.take(), &self.1);
+        let closing = Errand::start(move || drop(file));
+        if !watch.is_hung() {
+            let _ = closing.wait(watch.deadlines.usual);
+        }
+    }
+}
+
+impl Watch {
+    fn is_hung(&self) -> bool {
+        self.late.lock().strong_count() > 0
+    }
 }
 
 /// Gives every call to `directory` a deadline.
 pub fn patient(directory: Arc<dyn Directory>, deadlines: Deadlines) -> Arc<dyn Directory> {
     let watch =
         Watch { deadlines, is_served: directory.abilities().network, late: Mutex::default() };
-    Arc::new(Patient { inner: directory, watch: watch.into() })
+    Arc::new(Patient { inner: directory, watch: watch.into(), _closer: None })
 }
 
 impl<T: ?Sized + Send + Sync + 'static> Patient<T> {
@@ -52,7 +73,7 @@ impl<T: ?Sized + Send + Sync + 'static> Patient<T> {
         patience: Duration,
         call: impl FnOnce(&T) -> Result<R> + Send + 'static,
     ) -> Result<R> {
-        if self.watch.late.lock().strong_count() > 0 {
+        if self.watch.is_hung() {
             return Err(Error::new(ErrorKind::TimedOut, "the disk is hung or overloaded"));
         }
         let (inner, running) = (self.inner.clone(), Arc::new(()));
@@ -101,7 +122,8 @@ impl Directory for Patient<dyn Directory> {
     fn open(&self, name: &str, access: Access) -> Result<Arc<dyn File>> {
         let name = name.to_owned();
         let inner = self.ask(move |it| it.open(&name, access))?;
-        Ok(Arc::new(Patient { inner, watch: self.watch.clone() }))
+        let _closer = Some(Closer(Some(inner.clone()), self.watch.clone()));
+        Ok(Arc::new(Patient { inner, watch: self.watch.clone(), _closer }))
     }
 
     fn read(&self, name: &str, limit_bytes: u64) -> Result<Vec<u8>> {

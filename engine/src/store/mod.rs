@@ -163,7 +163,7 @@ impl Store {
     }
 
     fn engine(&self) -> Result<Arc<Engine>> {
-        if self.0.is_forked() {
+        if process_id() != self.0.process {
             return Err(Error::Forked);
         }
         self.0.running.read().as_ref().map(|running| running.engine.clone()).ok_or(Error::Closed)
@@ -172,7 +172,7 @@ impl Store {
 
 impl Handle {
     fn is_forked(&self) -> bool {
-        process_id() != self.process
+        std::process::id() != self.process
     }
 
     fn close(&self) -> Result<()> {

@@ -13,7 +13,7 @@ use super::fetch::{BUFFER_BYTES, Fetch, Want};
 use super::layout::BATCH_BYTES;
 use super::model::{Model, Opened};
 use super::notes::{Seat, Slot};
-use crate::io::{Staging, process_id};
+use crate::io::Staging;
 use crate::{Error, Result, Span, machine};
 
 /// What to load, and where to.
@@ -192,7 +192,7 @@ impl Load {
         let seat = Arc::new(model.notes.attend());
         let shared =
             Arc::new(Shared { model, plan, aim, cache_failed, abandoned, jobs, state, changed });
-        let mut load = Self { shared, jobs_for, threads: vec![], process: process_id() };
+        let mut load = Self { shared, jobs_for, threads: vec![], process: std::process::id() };
         for _ in 0..count {
             let mut buffer =
                 staging.take(BUFFER_BYTES).map_err(Error::io("map buffers for", &home))?;
@@ -239,7 +239,7 @@ impl Load {
 
     /// Waits at most `patience` for the first `count` tensors, and says whether they are ready.
     pub fn wait_for(&self, count: usize, patience: Duration) -> Result<bool> {
-        if process_id() != self.process {
+        if std::process::id() != self.process {
             return Err(Error::Forked);
         }
         let needed = self.jobs_for[count.min(self.jobs_for.len() - 1)];
@@ -274,7 +274,7 @@ impl Load {
 impl Drop for Load {
     fn drop(&mut self) {
         let threads = std::mem::take(&mut self.threads);
-        if process_id() != self.process {
+        if std::process::id() != self.process {
             return std::mem::forget(threads);
         }
         self.shared.stop(Error::Closed);

@@ -108,7 +108,10 @@ impl Model {
 impl Source {
     /// Lets every version be evicted again, and says whether one was pinned. The source may be gone.
     pub fn unpin(&self, store: &Store) -> Result<bool> {
-        set_pin(store, &self.name()?, None)
+        let name = self.name()?;
+        // A relative path that is gone reads like a model's id.
+        let as_path = Self::new(format!("./{name}")).name().unwrap_or_default();
+        Ok(set_pin(store, &name, None)? || set_pin(store, &as_path, None)?)
     }
 }
 

@@ -19,6 +19,8 @@ const LONGEST_WAIT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_millis(10);
 /// Stores fail a request now and then, so a flush gives up only after several.
 const FAILURES_PER_WAIT: u64 = 3;
+/// A chain that the remote refuses this often is given up: the keys may not replace its pack.
+const MAX_REFUSALS: u32 = 30;
 /// The packs being uploaded at once.
 const WINDOW_BYTES: usize = 128 << 20;
 
@@ -31,6 +33,7 @@ pub struct Job {
     /// The puts that are still storing its values.
     puts: Vec<Arc<Progress>>,
     number: u64,
+    pub refusals: u32,
     queued_at: Instant,
     extended_at: Instant,
 }
@@ -93,6 +96,7 @@ impl State {
             job.ids = std::cmp::max_by_key(job.ids, other.ids, |ids| ids.len());
             job.reused |= other.reused;
             job.was_put |= other.was_put;
+            job.refusals = job.refusals.max(other.refusals);
             job.puts.extend(other.puts.into_iter().filter(|put| !put.is_over()));
             (job.number, job.queued_at) =
                 (job.number.min(other.number), job.queued_at.min(other.queued_at));
@@ -132,6 +136,7 @@ impl Uploads {
             was_put: !reused,
             puts,
             number,
+            refusals: 0,
             queued_at: now,
             extended_at: now,
         });
@@ -182,13 +187,13 @@ impl Uploads {
         None
     }
 
-    /// Ends a job. One that failed waits again.
+    /// Ends a job. One that failed waits again, unless it has been refused too often.
     pub fn finish(&self, job: Job, failure: Option<String>) {
         let mut state = self.state.lock();
         state.active.retain(|(number, _)| *number != job.number);
         if let Some(failure) = failure {
             (state.failures, state.failure) = (state.failures + 1, failure);
-            state.add(job);
+            if job.refusals < MAX_REFUSALS { state.add(job) } else { self.give_up() }
         }
         self.changed.notify_all();
     }
@@ -258,6 +263,20 @@ mod tests {
         let order = [(); 2].map(|()| uploads.next(|| true).unwrap().ids);
         assert_eq!(order, [chain("hot", 4), chain("new", 5)]);
         assert!(uploads.state.lock().waiting.is_empty());
+    }
+
+    #[test]
+    fn a_chain_that_is_always_refused_is_given_up_and_reported() {
+        let uploads = Uploads::default();
+        uploads.add(chain("stale", 1), false, None);
+        uploads.state.lock().hurried = u64::MAX;
+        for _ in 0..MAX_REFUSALS {
+            let mut job = uploads.next(|| true).unwrap();
+            job.refusals += 1;
+            uploads.finish(job, Some("denied".into()));
+        }
+        assert!(uploads.unsent().is_empty());
+        assert!(uploads.losses.end_flush(uploads.losses.begin_flush()).is_err());
     }
 
     #[test]

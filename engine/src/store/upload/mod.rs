@@ -67,7 +67,7 @@ pub fn start(engine: &Arc<Engine>, threads: &Threads) -> std::io::Result<()> {
 
 impl Uploader {
     fn run(&self) {
-        while let Some(job) = self.uploads.next(|| self.remote.link.is_up()) {
+        while let Some(mut job) = self.uploads.next(|| self.remote.link.is_up()) {
             let Some(engine) = self.engine.upgrade() else { return };
             let is_denied =
                 self.learned.lock().denied_at.is_some_and(|at| at.elapsed() < READ_ONLY_FOR);
@@ -85,6 +85,7 @@ impl Uploader {
                     self.uploads.finish(job, None);
                 }
                 Err(fault) => {
+                    job.refusals += u32::from(!matches!(fault, Fault::Failed(_)));
                     let why = fault.into_cause();
                     link.counters.failed(&link.error("upload to", Fault::Failed(why.clone())));
                     self.uploads.finish(job, Some(why));

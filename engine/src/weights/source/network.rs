@@ -10,7 +10,6 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::time::{sleep, timeout};
 
 use super::failure;
-use crate::io::process_id;
 use crate::{Error, Result};
 
 /// How long a server may send nothing.
@@ -67,7 +66,7 @@ impl Network {
         let mut builder = Builder::new_multi_thread();
         builder.worker_threads(crate::machine::worker_threads()).thread_name("rewarm-source");
         let runtime = builder.enable_all().build().map_err(|cause| failure(label, cause))?;
-        Ok(Self { runtime: Some(runtime), process: process_id(), has_worked: false.into() })
+        Ok(Self { runtime: Some(runtime), process: std::process::id(), has_worked: false.into() })
     }
 
     /// Whether any request has.
@@ -137,7 +136,7 @@ impl Network {
 impl Drop for Network {
     fn drop(&mut self) {
         match self.runtime.take() {
-            Some(runtime) if process_id() == self.process => runtime.shutdown_background(),
+            Some(runtime) if std::process::id() == self.process => runtime.shutdown_background(),
             // After a fork, its threads are the parent's.
             runtime => std::mem::forget(runtime),
         }
