@@ -12,6 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 in_venv := [ ! -f $(venv)/vllm-cpu.env ] || . $(venv)/vllm-cpu.env;
 install := UV_NATIVE_TLS=1 $(venv)/bin/python -m uv pip install -q --python $(venv)/bin/python
 target := $(or $(CARGO_TARGET_DIR),target)
+tested := -p rewarm -p rewarm-cli -p rewarm-ffi
 cbindgen := $(venv)/bin/cbindgen --quiet ffi --output ffi/include/rewarm.h
 
 .PHONY: build demo test test-models lint bench bench-nfs bench-vllm fuzz kills simulate servers checkers
@@ -48,7 +49,7 @@ demo: prerequisites build $(venv)/has-vllm
 	$(in_venv) python tools/demo
 
 test: prerequisites build $(venv)/has-tools servers checkers
-	cargo test --locked -p rewarm -p rewarm-cli -p rewarm-ffi
+	cargo test --locked $(tested)
 	$(in_venv) python -m pytest -n 2 --dist loadfile
 
 # The architectures and modes of vLLM that `make test` has no time for.
@@ -84,13 +85,14 @@ bench-nfs: build $(venv)/has-vllm
 kills: build
 	python3 tests/faults/kills.py 1000
 
-# Ten minutes a target. Needs nightly Rust.
+# Ten minutes a target.
 fuzz:
 	fuzz/run 600
 
 # SEEDS=7 replays one run, and prints its trace.
 simulate:
-	SEEDS=$(or $(SEEDS),0..100000) cargo test --locked -p rewarm --test sim promise -- --nocapture
+	SEEDS=$(or $(SEEDS),0..100000) cargo test --locked $(tested) --test sim promise \
+	  --config profile.dev.package.rewarm.opt-level=2 -- --nocapture
 
 $(venv)/has-vllm:
 	@if nvidia-smi -L >/dev/null 2>&1; then \
