@@ -7,6 +7,7 @@ mod digest;
 mod fetch;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod hashes;
 mod header;
 mod layout;
 mod load;
