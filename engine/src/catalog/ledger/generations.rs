@@ -136,6 +136,7 @@ impl Ledger {
                 catalog.live = true;
                 return Ok(follower);
             }
+            drop(catalog);
             // A generation is replaced once it has two events for each entry.
             let logged = follower.generation.size_bytes().unwrap_or(0) / EVENT_BYTES as u64;
             let least = logged.saturating_sub(self.slack_events as u64) / 2;
