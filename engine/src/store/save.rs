@@ -147,8 +147,11 @@ impl Save {
             }
         };
         for drive in &engine.drives {
+            let lags = !self.chain.is_informed && drive.volume.ledger().is_behind();
             seek(&*drive.volume, &|standing| match standing {
                 Some(Standing::Inherited) => Holding::Inherited,
+                // Another process may have removed it. If not, the second copy is void.
+                _ if lags => Holding::Nothing,
                 _ => Holding::Stored,
             });
         }

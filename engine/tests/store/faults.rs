@@ -119,6 +119,23 @@ fn one_threads_flush_does_not_hide_a_loss_from_the_thread_that_put() {
 }
 
 #[test]
+fn a_put_does_not_trust_an_index_that_it_could_not_read() {
+    let (dir, (rig, environment)) = (tempdir().unwrap(), rigged(PATIENT));
+    let (store, kv) = open_on(&settings(dir.path(), 0, 64 * MIB), environment);
+    let chain = Chain::new(1, 4, KIB).put(&kv);
+    store.flush().unwrap();
+    rig.holds_index.store(true, SeqCst);
+    open(dir.path(), 0, 64 * MIB).0.purge(None).unwrap();
+    let blocks = chain.values.iter().map(|value| Span::of(value)).collect();
+    // SAFETY: the values outlive the transfer.
+    let transfer = unsafe { kv.begin_put(&[], &chain.keys, blocks, false) }.unwrap();
+    rig.holds_index.store(false, SeqCst);
+    assert_eq!(transfer.wait().unwrap(), [true; 4]);
+    store.flush().unwrap();
+    assert_eq!(chain.misses(&open(dir.path(), 0, 64 * MIB).1), 0);
+}
+
+#[test]
 fn a_lost_drive_costs_only_its_share() {
     let dirs = [tempdir().unwrap(), tempdir().unwrap()];
     let paths = dirs.iter().map(|dir| dir.path().to_owned()).collect();

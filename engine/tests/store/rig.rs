@@ -15,6 +15,8 @@ use rewarm::io::{Abilities, Access, Directory, File, Os, Owners, Room, Status, S
 pub struct Rig {
     pub holds_reads: AtomicBool,
     pub holds_writes: AtomicBool,
+    /// Holds whoever asks whether an index has grown.
+    pub holds_index: AtomicBool,
     pub is_full: AtomicBool,
     pub cannot_punch: AtomicBool,
     /// Reads and writes of values move one page at a time.
@@ -108,6 +110,9 @@ impl RiggedFile {
 
 impl File for RiggedFile {
     fn status(&self) -> Result<Status> {
+        while !self.holds_values && self.rig.holds_index.load(SeqCst) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
         self.real.status()
     }
     fn read_at(&self, into: &mut [u8], offset: u64) -> Result<usize> {

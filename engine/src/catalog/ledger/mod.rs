@@ -65,12 +65,12 @@ impl Ledger {
     }
 
     /// Takes in other processes' changes, if that can be done now. This thread waits for no disk,
-    /// and reads no snapshot.
-    pub fn refresh(&self) {
-        self.refresh_with(Patience { usual: HELPER_PATIENCE, behind_long_work: LOOKUP_PATIENCE });
+    /// and reads no snapshot. Says whether the catalog has caught up.
+    pub fn refresh(&self) -> bool {
+        self.refresh_with(Patience { usual: HELPER_PATIENCE, behind_long_work: LOOKUP_PATIENCE })
     }
 
-    /// As `refresh`, for a caller who can wait. Says whether the catalog has caught up.
+    /// As `refresh`, for a caller who can wait.
     pub fn refresh_within(&self, patience: Duration) -> bool {
         self.refresh_with(Patience { usual: patience, behind_long_work: patience })
     }

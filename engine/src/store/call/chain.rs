@@ -11,15 +11,17 @@ pub struct Chain {
     ids: Vec<Id>,
     first: usize,
     usages: Vec<Usage>,
+    /// Whether every catalog had caught up with its log when the call began.
+    pub is_informed: bool,
 }
 
 impl Chain {
     /// `ids` holds `first` earlier keys, then the call's own.
     pub fn new(engine: &Engine, ids: Vec<Id>, first: usize, access: Access) -> Self {
-        engine.refresh();
+        let is_informed = engine.refresh();
         let (bits, tick) = (ids.iter().map(|id| id.bits()), engine.next_tick());
         let usages = engine.history.lock().note(bits, first, access, tick);
-        Self { ids, first, usages }
+        Self { ids, first, usages, is_informed }
     }
 
     /// The call's own ids.

@@ -77,9 +77,9 @@ impl Engine {
         tiers
     }
 
-    /// Takes in what other processes have stored.
-    pub fn refresh(&self) {
-        self.tiers().iter().for_each(|tier| tier.ledger().refresh());
+    /// Takes in what other processes have stored. Says whether every tier has caught up.
+    pub fn refresh(&self) -> bool {
+        self.tiers().iter().filter(|tier| !tier.ledger().refresh()).count() == 0
     }
 
     /// As `refresh`, for a caller who can wait for a log that is being replaced.
